@@ -17,7 +17,8 @@ from timing import race, speedup
 import mxnet as mx
 import numpy as np
 
-from mxbridge import DataLoaderIter, native
+from mxbridge import DataLoaderIter
+from mxbridge.batch import host
 
 BATCHES, BATCH_SIZE, ROUNDS = 16, 128, 15
 ROWS = BATCHES * BATCH_SIZE
@@ -94,8 +95,8 @@ LIBRARIES = {
 
 def copy(field):
     """The copy into a new NDArray, made as the adapter makes it, so that only the rest counts."""
-    values = native.view(field) if isinstance(field, mx.nd.NDArray) else np.asarray(field)
-    return native.owner(native.duplicate(values))
+    values = host.view(field) if isinstance(field, mx.nd.NDArray) else np.asarray(field)
+    return host.owner(native.duplicate(values))
 
 
 def drain(batches):

@@ -3,7 +3,7 @@
 import sys as _sys
 import traceback as _traceback
 
-from . import compat as _compat
+from .install import repairs as _compat
 
 
 def _launching() -> bool:
@@ -19,14 +19,14 @@ def _launching() -> bool:
 if not _launching():
     _compat.import_mxnet()
 
-    from .data_iter import DataLoaderIter
-    from .devices import MicroBatcher, Module, plan_memory
-    from .devices.mirroring import recompute
-    from .hdf5 import HDF5Dataset
-    from .loader import DataIterLoader
+    from .adapters.data_iter import DataLoaderIter
+    from .adapters.loader import DataIterLoader
+    from .datasets.hdf5 import HDF5Dataset
     from .samplers import BucketSampler, EpochSampler
     from .sources.merged import merge
-    from .splitting import split_batch
+    from .training import MicroBatcher, Module, plan_memory
+    from .training.mirroring import recompute
+    from .training.split import split_batch
 
 __all__ = [
     "BucketSampler",

@@ -10,7 +10,7 @@ import os
 import sys
 import types
 
-from . import compat, report
+from .install import repairs, report
 
 
 def launch(script: str, args: list[str]) -> None:
@@ -18,7 +18,7 @@ def launch(script: str, args: list[str]) -> None:
     if not os.path.isfile(script):
         sys.exit(f"There is no script named {script!r}.\n\n{__doc__}")
     try:
-        compat.prepare(legacy_names=True)
+        repairs.prepare(legacy_names=True)
     except ImportError as error:
         sys.exit(str(error))
     # The package was loaded without its contents. A script that imports it needs them.

@@ -97,6 +97,13 @@ def csv_uri(path):
     return f"{path}?delimiter=,"
 
 
+def csv(folder, rows, size, **options):
+    for name, array in zip("xy", table(rows)):
+        np.savetxt(folder / f"{name}.csv", array, "%d", ",")
+    files = {"data_csv": csv_uri(folder / "x.csv"), "label_csv": csv_uri(folder / "y.csv")}
+    return mx.io.CSVIter(**files, data_shape=(3,), batch_size=size, **options)
+
+
 def script(folder, code):
     """The command that runs ``code`` in a new interpreter."""
     path = folder / "script.py"

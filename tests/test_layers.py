@@ -4,15 +4,13 @@ import grimp
 import pytest
 
 LAYERS = [
-    ["devices"],
-    ["data_iter", "loader"],
-    ["adapter", "splitting"],
+    ["training"],
+    ["adapters"],
     ["stream"],
     ["sources"],
-    ["fetch", "hdf5"],
-    ["batch", "convert"],
-    ["arrays"],
-    ["native", "samplers", "shares"],
+    ["fetch"],
+    ["datasets"],
+    ["batch", "samplers", "install"],
 ]
 
 
@@ -26,10 +24,10 @@ def test_no_layer_imports_one_above_it_or_beside_it(graph):
     assert not graph.find_illegal_dependencies_for_layers(layers, containers={"mxbridge"})
 
 
-@pytest.mark.parametrize("module", ["mxbridge.samplers", "mxbridge.shares"])
+@pytest.mark.parametrize("module", ["mxbridge.samplers", "mxbridge.batch.shares"])
 def test_the_arithmetic_needs_no_mxnet(graph, module):
     assert "mxnet" not in graph.find_upstream_modules(module, as_package=True)
 
 
 def test_ctypes_has_one_home(graph):
-    assert graph.find_modules_that_directly_import("ctypes") == {"mxbridge.native"}
+    assert graph.find_modules_that_directly_import("ctypes") == {"mxbridge.batch.host"}

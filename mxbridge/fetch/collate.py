@@ -8,7 +8,7 @@ import mxnet as mx
 import numpy as np
 from mxnet.gluon.data import dataloader
 
-from ..batch import Samples
+from ..batch.record import Samples
 
 
 def is_default(batchify_fn: Any) -> bool:

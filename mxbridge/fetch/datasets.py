@@ -9,7 +9,7 @@ import numpy as np
 from mxnet.gluon.data import dataset as stock
 from mxnet.gluon.data import vision
 
-from .. import native
+from ..batch import host
 from .collate import collate
 
 # A field smaller than this, of a type that is likely to be cast, isn't worth an NDArray of its own.
@@ -125,9 +125,9 @@ def _taker(column: Any, length: int) -> Callable[[np.ndarray], Any]:
         raise Unknown("the dataset's arrays are on a GPU")
     if kind is mx.nd.NDArray and column.ndim == 1:
         # Indexing a 1-D NDArray gives shape (1,), so its samples stack into a column.
-        return lambda rows: native.view(column)[rows, None]
+        return lambda rows: host.view(column)[rows, None]
     # Viewed anew for each batch, which waits for queued writes.
-    return lambda rows: _array_taker(native.view(column))(rows)
+    return lambda rows: _array_taker(host.view(column))(rows)
 
 
 def _array_taker(array: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
@@ -138,7 +138,7 @@ def _array_taker(array: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     least = 0 if dtype == np.float32 else _DIRECT_BYTES / max(1, array[:1].nbytes)
 
     def take(rows: np.ndarray) -> np.ndarray:
-        out = native.empty((len(rows), *shape), dtype) if len(rows) >= least else None
+        out = host.empty((len(rows), *shape), dtype) if len(rows) >= least else None
         # The rows are checked already, and mode="raise" would fill a second buffer first.
         return array.take(rows, 0, out, "clip")
 

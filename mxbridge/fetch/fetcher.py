@@ -6,7 +6,7 @@ from typing import Any, Callable
 
 import numpy as np
 
-from ..batch import Batch, refuse_unstacked, unpack
+from ..batch.record import Batch, refuse_unstacked, unpack
 from .collate import collate, is_default
 from .datasets import Layers, Reader, Unknown, gives_new_samples
 from .transforms import Chain

@@ -14,15 +14,15 @@ from typing import IO, Any
 import numpy as np
 from mxnet import nd
 
-from .. import native
-from ..batch import Batch
+from ..batch import host
+from ..batch.record import Batch
 
 
 def pack(batch: Batch) -> IO[bytes]:
     dense = {}
     for field, value in enumerate(batch.arrays):
         if isinstance(value, nd.NDArray) and value.stype == "default":
-            value = native.view(value)
+            value = host.view(value)
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.ndim:
             dense[field], batch.arrays[field] = np.ascontiguousarray(value), None
     file = _anonymous_file()
@@ -42,7 +42,7 @@ def receive(descriptor: int) -> Batch:
         batch: Batch
         batch, dense = pickle.load(file)
         for field, (shape, dtype) in dense.items():
-            batch.arrays[field] = native.empty(shape, dtype)
+            batch.arrays[field] = host.empty(shape, dtype)
             file.readinto(_bytes_of(batch.arrays[field]))
     batch.owned = True
     return batch

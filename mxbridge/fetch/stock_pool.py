@@ -13,7 +13,7 @@ from typing import Any, Callable, Iterator
 
 from mxnet.recordio import MXRecordIO
 
-from ..batch import Batch
+from ..batch.record import Batch
 from .fetcher import Fetcher, loading
 
 

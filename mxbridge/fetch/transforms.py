@@ -10,9 +10,9 @@ from mxnet.gluon import nn
 from mxnet.gluon.data.vision import transforms as stock
 from mxnet.util import is_np_array
 
-from .. import arrays, native
-from ..batch import Samples
-from ..convert import to_ndarray
+from ..batch import arrays, host
+from ..batch.casting import to_ndarray
+from ..batch.record import Samples
 from .collate import collate
 from .datasets import Unknown
 
@@ -94,7 +94,7 @@ def _flatten(transform: Any) -> Iterator[Any]:
 def _to_normalised(steps: Sequence[Any], images: np.ndarray) -> np.ndarray:
     """ToTensor, and any number of Normalize after it."""
     images = images.transpose(0, 3, 1, 2)
-    out = native.empty(images.shape, np.float32)
+    out = host.empty(images.shape, np.float32)
     constants = [
         [np.array(value, np.float32).reshape(-1, 1, 1) for value in (step._mean, step._std)]
         for step in steps[1:]

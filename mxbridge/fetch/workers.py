@@ -26,7 +26,7 @@ from typing import Any, Iterator
 import mxnet as mx
 import numpy as np
 
-from ..batch import Batch
+from ..batch.record import Batch
 from . import parcel
 from .fetcher import Fetcher, blame, loading
 from .stock_pool import timed_out

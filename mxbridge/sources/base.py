@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from typing import Any, Callable, Dict, Hashable, Iterator, Mapping, NamedTuple, Optional, Sequence
 
-from ..batch import Batch, is_numeric
+from ..batch.record import Batch, is_numeric
 
 #: What a source needs to give one of its passes again. It is saved as JSON.
 Lap = Dict[str, Any]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Iterator
 
-from ..batch import Batch
+from ..batch.record import Batch
 from .base import Source, taken_over
 
 

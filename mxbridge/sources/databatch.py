@@ -6,8 +6,8 @@ from typing import Any, Hashable
 
 from mxnet.io import DataBatch
 
-from ..arrays import as_numpy, is_csr
-from ..batch import Batch, join
+from ..batch.arrays import as_numpy, is_csr
+from ..batch.record import Batch, join
 from .base import Source
 
 

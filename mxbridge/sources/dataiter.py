@@ -10,7 +10,7 @@ from mxnet.image import ImageDetIter, ImageIter
 from mxnet.io import DataIter, NDArrayIter, ResizeIter
 from mxnet.rnn import BucketSentenceIter
 
-from ..batch import Batch
+from ..batch.record import Batch
 from .base import Length
 from .cursor import CursorSource
 from .databatch import from_data_batch

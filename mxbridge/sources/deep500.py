@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any, Iterator
 
-from ..batch import Batch, unpack
+from ..batch.record import Batch, unpack
 from ..fetch.collate import collate
 from .cursor import CursorSource
 

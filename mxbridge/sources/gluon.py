@@ -7,7 +7,7 @@ from typing import Any, Iterator
 
 from mxnet.gluon.data import DataLoader
 
-from ..batch import Batch, unpack
+from ..batch.record import Batch, unpack
 from ..fetch import stock_pool
 from ..fetch.fetcher import Fetcher
 from ..fetch.workers import Workers

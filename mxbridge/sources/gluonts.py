@@ -5,7 +5,7 @@ from __future__ import annotations
 from types import GeneratorType
 from typing import Any, Iterator
 
-from ..batch import Batch
+from ..batch.record import Batch
 from .base import Length, kind_of
 from .iterable import IterableSource
 

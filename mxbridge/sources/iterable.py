@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator as AnyIterator
 from typing import Any, Iterator
 
-from ..batch import Batch, refuse_unstacked, unpack
+from ..batch.record import Batch, refuse_unstacked, unpack
 from .base import Length, Source, spent
 from .databatch import from_data_batch, is_data_batch
 from .mxdataiter import cores_of

@@ -6,7 +6,7 @@ import functools
 import itertools
 from typing import Any, Callable, Hashable, Iterator, Mapping, Sequence
 
-from ..batch import Batch
+from ..batch.record import Batch
 from .base import Lap, Length, Source, Stated
 
 Opener = Callable[[Any], Source]

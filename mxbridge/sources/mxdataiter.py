@@ -14,9 +14,9 @@ from typing import Any, Hashable, Iterator, NamedTuple
 import numpy as np
 from mxnet.io import MXDataIter
 
-from .. import native
-from ..arrays import is_csr
-from ..batch import Batch, join
+from ..batch import host
+from ..batch.arrays import is_csr
+from ..batch.record import Batch, join
 from .base import Length
 from .dataiter import DataIterSource, within
 from .rowqueue import RowQueue
@@ -185,7 +185,7 @@ class MXDataIterSource(DataIterSource):
         if item is None:
             return None
         if self._names:
-            fields = [native.duplicate(native.view(array)) for array in item.data + item.label]
+            fields = [host.duplicate(host.view(array)) for array in item.data + item.label]
             return _Read(Batch(self._names, fields, self._size, owned=True), item.pad, item.index)
         batch = self._parse(item, trim=False)
         self._axes = self.axes_of(batch)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import threading
 from typing import Any, Iterator
 
-from ..batch import Batch
+from ..batch.record import Batch
 from .base import Length
 from .cursor import CursorSource
 

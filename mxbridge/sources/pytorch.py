@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Iterator
 
-from ..batch import Batch, unpack
+from ..batch.record import Batch, unpack
 from .base import Length, kind_of
 from .cursor import CursorSource
 

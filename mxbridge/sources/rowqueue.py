@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from typing import Sequence
 
-from ..batch import Batch, join
+from ..batch.record import Batch, join
 
 
 class RowQueue:

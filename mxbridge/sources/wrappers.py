@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any, Iterator, Sequence
 
-from ..batch import Batch, join
+from ..batch.record import Batch, join
 from .base import Lap, Length, Source, Stated
 from .merged import MergedSource
 from .orders import SeededOrder

@@ -8,9 +8,9 @@ from typing import Any, Hashable, Sequence
 
 import numpy as np
 
-from .. import native
-from ..batch import Samples
-from ..convert import to_numpy
+from ..batch import host
+from ..batch.casting import to_numpy
+from ..batch.record import Samples
 
 
 class Buckets:
@@ -128,7 +128,7 @@ class Buckets:
                     "another value, or give the samples a wider type."
                 )
             dtype = np.result_type(dtype, filler.dtype)
-        out = native.empty(self._shape(field, rows, width), dtype)
+        out = host.empty(self._shape(field, rows, width), dtype)
         out[...] = filler
         time = self._time_in_sample(field)
         for row, length, target in zip(rows, lengths, np.moveaxis(out, self._axes[field][0], 0)):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Hashable, Mapping, Sequence
 
-from ..batch import Batch
-from ..convert import checked_dtype, to_ndarray
+from ..batch.casting import checked_dtype, to_ndarray
+from ..batch.record import Batch
 from ..sources.base import Source, Stated
 from .buckets import Buckets
 from .naming import Wanted, every_field, match, settle

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import Any, Hashable, Mapping, NamedTuple
 
-from ..batch import Batch, is_numeric
+from ..batch.record import Batch, is_numeric
 
 
 class Wanted(NamedTuple):

@@ -8,8 +8,8 @@ from typing import Any, Hashable, Iterator, Tuple
 
 import numpy as np
 
-from .. import arrays
-from ..batch import Batch
+from ..batch import arrays
+from ..batch.record import Batch
 from ..sources.base import Lap, Length, Source, check_order
 from .fields import Fields, stated_layouts
 from .options import Options

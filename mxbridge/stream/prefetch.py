@@ -8,7 +8,7 @@ from typing import Iterator
 
 import mxnet as mx
 
-from ..batch import Batch
+from ..batch.record import Batch
 
 
 class Prefetcher:

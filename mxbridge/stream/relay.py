@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Iterator
 
-from ..batch import Batch, join
+from ..batch.record import Batch, join
 from ..sources.base import Lap, Length
 from ..sources.cursor import CursorSource
 from . import state

@@ -7,7 +7,7 @@ import weakref
 from time import perf_counter
 from typing import Any, Iterator
 
-from ..batch import Batch
+from ..batch.record import Batch
 from ..sources.base import Source, warn_of_other_order
 from . import state
 from .options import Options

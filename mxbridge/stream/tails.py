@@ -6,10 +6,10 @@ import copy
 import functools
 from typing import Any, Generator, Iterator, Sequence
 
-from .. import arrays
-from ..batch import Batch, join
-from ..convert import check_shape
-from ..shares import fair_shares, module_shares
+from ..batch import arrays
+from ..batch.casting import check_shape
+from ..batch.record import Batch, join
+from ..batch.shares import fair_shares, module_shares
 from ..sources.base import Length, Source
 from .options import Options
 

@@ -1,0 +1,1 @@
+"""The two adapters: a source as a ``DataIter``, and as a Gluon loader."""

@@ -1,0 +1,122 @@
+"""The Gluon face."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from typing import Any, Callable, Iterator, Mapping, Sequence
+
+from mxnet import Context
+from mxnet.gluon.data import DataLoader
+
+from ..batch.placing import Dispatcher, contexts, for_gluon
+from ..batch.record import Batch
+from ..batch.shares import work_loads
+from ..sources import open_source
+from ..stream import Options, Stream
+from ..stream.relay import Relay
+from .base import Adapter
+
+
+class DataIterLoader(Adapter, DataLoader):
+    """Any source of batches as a Gluon ``DataLoader``: each row once in a pass, and no filler.
+
+    A batch is a flat tuple, data then labels, or a bare array if there is only one field. The
+    arrays keep the source's types, and are ``mx.np`` arrays under ``npx.set_np()``.
+
+    :param data_iter: A ``DataIter``, a Gluon ``DataLoader``, or any iterable of batches.
+    :param last_batch: ``"keep"`` a short last batch, or ``"discard"`` it.
+    :param ctx: A list makes each field a list of per-device slices; one context puts it there.
+    :param work_load_list: Each device's relative share of a batch.
+    :param as_dict: Yield ordered dicts from name to array.
+    :param num_batches: Makes every pass this long; the next goes on where the last one stopped.
+    :param num_samples: The rows in a pass, for a source that doesn't report its filler.
+    :param layout: Such as ``"TNC"``, where the source doesn't say which axis counts the rows.
+    :param pad_value: What a ``BucketSampler``'s sequences are padded with; or a dict by field.
+    :param length_name: Adds a data field of this name with each sequence's true length.
+    :param prefetch: How many batches a thread reads ahead.
+    :param progress: Show a progress bar for each pass.
+    """
+
+    # DataLoader's constructor isn't run, as there is no dataset. Its __del__ reads this.
+    _worker_pool = None
+
+    def __init__(
+        self,
+        data_iter: Any,
+        *,
+        last_batch: str = "keep",
+        ctx: Context | Sequence[Context] | None = None,
+        work_load_list: Sequence[float] | None = None,
+        as_dict: bool = False,
+        num_batches: int | None = None,
+        num_samples: int | None = None,
+        layout: str | Mapping[Any, str] | None = None,
+        pad_value: float | Mapping[Any, float] | None = None,
+        length_name: str | None = None,
+        prefetch: int = 0,
+        progress: bool = False,
+    ) -> None:
+        self._devices = [] if ctx is None else contexts(ctx)
+        self._one_context = isinstance(ctx, Context)
+        self._as_dict = as_dict
+        options = Options(
+            for_module=False,
+            last_batch=last_batch,
+            layout=layout,
+            loads=work_loads(len(self._devices) or 1, work_load_list),
+            num_batches=num_batches,
+            num_samples=num_samples,
+            pad_value=pad_value,
+            length_name=length_name,
+            prefetch=prefetch,
+            progress=progress,
+        )
+        self._dispatcher = Dispatcher(self._devices, options.loads)
+        self._stream = Stream(open_source(data_iter, options.num_samples), options)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._stream.reset()
+        self._stream.reader = reader = object()
+        return self._pass(reader)
+
+    def peek(self) -> Any:
+        """The batch that comes next, without consuming it."""
+        return self._present(self._stream.peek())
+
+    def refresh(self) -> None:
+        """Nothing to do: DataLoader starts its workers here, and ours start by themselves."""
+
+    def close(self) -> None:
+        """End this adapter's thread and workers. What it wraps stays usable."""
+        super().close()
+        self._dispatcher.clear()
+
+    def _pass(self, reader: object) -> Iterator[Any]:
+        while reader is self._stream.reader:
+            batch = self._stream.next()
+            if batch is None:
+                return
+            yield self._present(batch)
+        raise RuntimeError(
+            "a new pass over this DataIterLoader began before this one ended, and a source can be "
+            "at one place only. For nested loops, use two loaders over two sources."
+        )
+
+    def _present(self, batch: Batch) -> Any:
+        fields: list[Any]
+        if self._devices:
+            fields = self._dispatcher.send(
+                batch.arrays, self._stream.pipeline.fields.axes, batch.rows
+            )
+            if self._one_context:
+                fields = [slices[0] for slices in fields]
+        else:
+            fields = for_gluon(batch.arrays)
+        if self._as_dict:
+            return OrderedDict(zip(batch.names, fields))
+        return fields[0] if len(fields) == 1 else tuple(fields)
+
+    def _as_source(self, open_source: Callable[[Any], Any]) -> Relay | None:
+        # A subclass may change the batches, so it is read like any other iterable.
+        own = type(self) is DataIterLoader
+        return Relay("DataIterLoader", self._stream, not self._as_dict) if own else None

@@ -1,0 +1,1 @@
+"""One batch: its record, its arrays and their types, and its way to the devices."""

@@ -1,0 +1,91 @@
+"""Copies of rows, for NumPy arrays and dense or CSR NDArrays alike."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+import numpy as np
+from mxnet import cpu, nd
+from mxnet import np as mx_np
+from mxnet.ndarray.sparse import CSRNDArray
+
+from . import host
+
+DENSE = (nd.NDArray, mx_np.ndarray)
+
+
+def as_numpy(array: Any) -> np.ndarray:
+    """A dense array's values, without a copy where they are on the host."""
+    return host.view(array) if isinstance(array, nd.NDArray) else np.asarray(array)
+
+
+def as_legacy(array: nd.NDArray) -> nd.NDArray:
+    """The same memory as an ``mx.nd`` array, since Module rejects ``mx.np``."""
+    return array.as_nd_ndarray() if type(array) is mx_np.ndarray else array
+
+
+def is_csr(array: Any) -> bool:
+    return isinstance(array, CSRNDArray)
+
+
+def csr_parts(array: CSRNDArray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The values, their columns and each row's start."""
+    starts = array.indptr.asnumpy()
+    if not starts.size or not starts[-1]:
+        # An array of zeros may have none of its three parts allocated.
+        return np.empty(0, array.dtype), np.empty(0, "int64"), np.zeros(array.shape[0] + 1, "int64")
+    return array.data.asnumpy(), array.indices.asnumpy(), starts
+
+
+def make_csr(values: np.ndarray, columns: Any, starts: Any, shape: Sequence[int]) -> CSRNDArray:
+    host, shape = cpu(), tuple(map(int, shape))
+    if not values.size:
+        return nd.sparse.zeros("csr", shape, host, values.dtype)
+    return nd.sparse.csr_matrix((values, columns, starts), shape, host, values.dtype)
+
+
+def with_length(shape: tuple[int, ...], axis: int, length: int) -> tuple[int, ...]:
+    """The shape with another length along ``axis``; as it is if that is -1, for no rows."""
+    return shape if axis < 0 else (*shape[:axis], length, *shape[axis + 1 :])
+
+
+def join(pieces: Sequence[tuple[Any, int, int]], axis: int) -> Any:
+    """Rows ``start:stop`` of each ``(array, start, stop)``, in one new array on the host.
+
+    NDArrays give an NDArray, anything else NumPy. The copy is complete on return, so the source
+    may refill its buffers at once.
+    """
+    first = pieces[0][0]
+    if is_csr(first):
+        return _join_csr(pieces)
+    before = (slice(None),) * axis
+    parts = [as_numpy(array)[(*before, slice(start, stop))] for array, start, stop in pieces]
+    if len(parts) == 1:
+        joined = host.duplicate(parts[0])
+    else:
+        shape = with_length(parts[0].shape, axis, sum([part.shape[axis] for part in parts]))
+        joined = np.concatenate(parts, axis, host.empty(shape, parts[0].dtype))
+    owner = host.owner(joined) if isinstance(first, nd.NDArray) else None
+    return joined if owner is None else owner
+
+
+def repeat_rows(array: Any, rows: int, axis: int) -> Any:
+    """The array followed by its own rows, over and over, until it has ``rows`` of them."""
+    have = array.shape[axis]
+    while have < rows:
+        more = min(have, rows - have)
+        array = join([(array, 0, have), (array, 0, more)], axis)
+        have += more
+    return array
+
+
+def _join_csr(pieces: Sequence[tuple[Any, int, int]]) -> CSRNDArray:
+    values, columns, counts = [], [], [np.zeros(1, "int64")]
+    for array, start, stop in pieces:
+        all_values, all_columns, starts = csr_parts(array)
+        values.append(all_values[starts[start] : starts[stop]])
+        columns.append(all_columns[starts[start] : starts[stop]])
+        counts.append(np.diff(starts[start : stop + 1]))
+    starts = np.concatenate(counts).cumsum()
+    shape = (len(starts) - 1, pieces[0][0].shape[1])
+    return make_csr(np.concatenate(values), np.concatenate(columns), starts, shape)

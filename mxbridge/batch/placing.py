@@ -1,0 +1,82 @@
+"""Cuts a batch on the host and sends each device its share."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from typing import Any, Sequence
+
+from mxnet import Context, nd
+from mxnet.util import is_np_array
+
+from . import arrays, host
+from .casting import to_ndarray
+from .shares import fair_shares
+
+
+def contexts(ctx: Context | Sequence[Context]) -> list[Context]:
+    devices = list(ctx) if isinstance(ctx, (list, tuple)) else [ctx]
+    if not devices or not all(isinstance(device, Context) for device in devices):
+        raise ValueError(
+            f"ctx must be a context or a list of them, such as [mx.gpu(0), mx.gpu(1)], not {ctx!r}."
+        )
+    return devices
+
+
+def for_gluon(fields: list[nd.NDArray]) -> list[nd.NDArray]:
+    """The kind of array that Gluon blocks expect in this thread. ``mx.np`` has no sparse kind."""
+    if not is_np_array():
+        return fields
+    return [array if arrays.is_csr(array) else array.as_np_ndarray() for array in fields]
+
+
+class Dispatcher:
+    """Sends a series of batches to the devices, no more than two ahead of the engine."""
+
+    def __init__(self, devices: list[Context], loads: Sequence[float]) -> None:
+        self._devices = devices
+        self._loads = loads
+        self._in_flight: deque[list[list[nd.NDArray]]] = deque()
+
+    def send(self, fields: Sequence[nd.NDArray], axes: Sequence[int], rows: int) -> list[list[Any]]:
+        # MXNet queues work without limit, and each queued step keeps its batch on the device.
+        if len(self._in_flight) == 2:
+            for array in itertools.chain.from_iterable(self._in_flight.popleft()):
+                host.wait_until_unused(array)
+        shares = fair_shares(rows, self._loads)
+        sent = [
+            send(field, array, axis, shares, self._devices)
+            for field, (array, axis) in enumerate(zip(fields, axes))
+        ]
+        self._in_flight.append([list(slices) for slices in sent])
+        return sent
+
+    def clear(self) -> None:
+        self._in_flight.clear()
+
+
+def send(
+    name: object, array: Any, axis: int, shares: list[int], devices: list[Context]
+) -> list[nd.NDArray]:
+    if not arrays.is_csr(array):
+        array = arrays.as_numpy(array)
+    elif axis > 0:
+        raise ValueError(f"field {name!r} is CSR, which can be cut only along axis 0, not {axis}.")
+    slices = []
+    for device, share, stop in zip(devices, shares, itertools.accumulate(shares)):
+        if arrays.is_csr(array):
+            span = (stop - share, stop) if axis == 0 else (0, array.shape[0])
+            slices.append(arrays.join([(array, *span)], 0).as_in_context(device))
+            continue
+        part = array if axis < 0 else array[(*[slice(None)] * axis, slice(stop - share, stop))]
+        slices.append(_upload(name, part, device))
+    return for_gluon(slices)
+
+
+def _upload(name: object, part: Any, device: Context) -> nd.NDArray:
+    if device.device_type == "cpu" and part.dtype in host.TYPE_CODES:
+        placed = host.empty(part.shape, part.dtype, device.device_id)
+        placed[...] = part
+        if host.owner(placed) is not None:
+            return host.owner(placed)
+    return to_ndarray(name, part[...], None, False)[0].as_in_context(device)

@@ -1,0 +1,1 @@
+"""Datasets that read files. Each is imported when it is first used."""

@@ -1,0 +1,1 @@
+"""Makes MXNet import on current Pythons, and reports on an installation."""

@@ -1,0 +1,287 @@
+"""A Gluon loader with workers, when things go wrong."""
+
+import errno
+import faulthandler
+import gc
+import multiprocessing
+import os
+import random
+import resource
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import mxnet as mx
+import numpy as np
+import psutil
+import pytest
+from mxnet.gluon.data import DataLoader, RecordFileDataset
+from support import Rows, ids_of, rows_of, run, script
+
+from mxbridge import DataIterLoader, DataLoaderIter
+
+faces = pytest.mark.parametrize("face", [DataLoaderIter, DataIterLoader])
+EVERYTHING = list(range(20))
+
+
+class Faulty(Rows):
+    """Sample 9 runs ``fault``, once."""
+
+    def __init__(self, fault):
+        super().__init__(20)
+        self.fault, self.armed = fault, multiprocessing.RawValue("b", 1)
+
+    def __getitem__(self, index):
+        if index == 9 and self.armed.value:
+            self.armed.value = 0
+            self.fault()
+        return super().__getitem__(index)
+
+
+def raising(error):
+    def the_broken_line():
+        raise error
+
+    return the_broken_line
+
+
+def bus_error():
+    faulthandler.disable()
+    os.kill(os.getpid(), signal.SIGBUS)
+
+
+def survives(face, fault, error, message, **options):
+    with face(DataLoader(Faulty(fault), 4, **{"num_workers": 2, **options})) as it:
+        with pytest.raises(error, match=message) as caught:
+            list(it)
+        assert rows_of(it) == rows_of(it) == EVERYTHING
+    return caught.value
+
+
+@faces
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda: os._exit(3), "dead.*exit code 3"),
+        (
+            lambda: os.kill(os.getpid(), signal.SIGKILL),
+            r"(?s)signal 9 \(SIGKILL\).*memory runs out",
+        ),
+        (lambda: sys.exit(0), "exit code 0"),
+    ],
+)
+def test_a_dead_worker_is_reported_and_replaced(face, fault, message):
+    assert "8, 9, 10, 11" in str(survives(face, fault, RuntimeError, message, timeout=5))
+
+
+def test_workers_killed_while_idle_are_reported_and_replaced():
+    others = set(multiprocessing.active_children())
+    with DataLoaderIter(DataLoader(Rows(20), 4, num_workers=2)) as it:
+        list(it)
+        workers = set(multiprocessing.active_children()) - others
+        assert len(workers) == 2
+        for worker in workers:
+            worker.kill()
+        with pytest.raises(RuntimeError, match="SIGKILL"):
+            list(it)
+        it.reset()
+        assert rows_of(it) == EVERYTHING
+
+
+class Fussy(Exception):
+    def __init__(self, two, arguments):
+        super().__init__(f"{two} {arguments}")
+
+
+@pytest.mark.parametrize("options", [{"num_workers": 0}, {}, {"thread_pool": True}])
+@pytest.mark.parametrize(
+    ("error", "arrives_as", "message"),
+    [
+        (KeyError("no such key"), KeyError, "no such key"),
+        (Fussy(1, 2), RuntimeError, "Fussy: 1 2"),
+        (StopIteration(), RuntimeError, "raised StopIteration"),
+    ],
+)
+def test_an_error_arrives_with_its_traceback_and_indices(error, arrives_as, message, options):
+    caught = survives(DataLoaderIter, raising(error), arrives_as, message, **options)
+    assert "samples [8, 9, 10, 11], at sample 9" in str(caught)
+    assert caught.__cause__ is error or "in the_broken_line" in str(caught)
+
+
+@pytest.mark.parametrize("threads", [False, True])
+def test_a_stuck_worker_times_out(threads):
+    options = {"timeout": 0.5, "thread_pool": threads}
+    survives(DataIterLoader, lambda: time.sleep(2), TimeoutError, r"0.5 s.*\[8, 9", **options)
+
+
+@pytest.mark.parametrize(
+    ("fault", "error", "message"),
+    [
+        (bus_error, RuntimeError, "Shared memory is probably full"),
+        (
+            raising(OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))),
+            OSError,
+            "shared memory or the disk is full",
+        ),
+        (
+            raising(OSError(errno.EMFILE, os.strerror(errno.EMFILE))),
+            OSError,
+            "descriptors are exhausted",
+        ),
+    ],
+)
+def test_exhaustion_in_a_worker_is_named(fault, error, message):
+    survives(DataIterLoader, fault, error, message)
+
+
+def test_exhausted_descriptors_are_named():
+    limits, held = resource.getrlimit(resource.RLIMIT_NOFILE), []
+    with DataIterLoader(DataLoader(Rows(20), 4, num_workers=2)) as loader:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 20, limits[1]))
+        try:
+            with pytest.raises(OSError, match="Too many open files"):
+                held.extend(os.open(os.devnull, os.O_RDONLY) for _ in range(10_000))
+            with pytest.raises(OSError, match=r"descriptors are exhausted.*ulimit -n"):
+                list(loader)
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+            for descriptor in held:
+                os.close(descriptor)
+        assert rows_of(loader) == EVERYTHING
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_abandoned_passes_and_kept_batches_hold_nothing(prefetch):
+    gc.collect()
+    others = set(multiprocessing.active_children())
+    with DataIterLoader(DataLoader(Rows(20), 2, num_workers=2), prefetch=prefetch) as loader:
+        workers = set(multiprocessing.active_children()) - others
+        processes = [psutil.Process(), *(psutil.Process(worker.pid) for worker in workers)]
+        list(loader)
+        before = sum(process.num_fds() for process in processes)
+        kept = [next(iter(loader)) for _ in range(40)]
+        assert rows_of(loader) == EVERYTHING
+        # A worker may not yet have closed the file of its last batch.
+        assert sum(process.num_fds() for process in processes) <= before + 2
+    assert [ids_of(batch) for batch in kept] == [[0, 1]] * 40
+    assert not set(multiprocessing.active_children()) - others
+
+
+def test_dropping_the_adapter_ends_its_workers():
+    others = set(multiprocessing.active_children())
+    it = DataLoaderIter(DataLoader(Rows(20), 2, num_workers=2))
+    assert len(set(multiprocessing.active_children()) - others) == 2
+    del it
+    assert not set(multiprocessing.active_children()) - others
+
+
+class Noise(Rows):
+    def __getitem__(self, index):
+        return np.array(
+            [np.random.rand(), random.random(), mx.nd.random.uniform(dtype="float64").asscalar()]
+        )
+
+
+def test_workers_draw_different_numbers_reproducibly():
+    def draws(seed, workers=2):
+        np.random.seed(seed)
+        with DataIterLoader(DataLoader(Noise(8), 2, num_workers=workers)) as loader:
+            return (
+                np.concatenate([batch.asnumpy() for _ in range(2) for batch in loader])
+                .ravel()
+                .tolist()
+            )
+
+    first = draws(0)
+    assert len(set(first + draws(1))) == 2 * 2 * 8 * 3
+    assert draws(0, workers=3) == first
+
+
+@pytest.mark.parametrize("threads", [False, True])
+def test_workers_read_the_right_records(threads, tmp_path):
+    writer = mx.recordio.MXIndexedRecordIO(str(tmp_path / "a.idx"), str(tmp_path / "a.rec"), "w")
+    for row in range(2000):
+        writer.write_idx(row, np.full(50, row).tobytes())
+    writer.close()
+    dataset = RecordFileDataset(str(tmp_path / "a.rec")).transform(
+        lambda raw: np.frombuffer(raw, int)
+    )
+    with DataIterLoader(DataLoader(dataset, 50, num_workers=4, thread_pool=threads)) as loader:
+        assert np.concatenate([batch.asnumpy()[:, 0] for batch in loader]).tolist() == list(
+            range(2000)
+        )
+
+
+TRAINING = """
+    import sys, time, multiprocessing, numpy as np
+    from mxnet.gluon.data import DataLoader, Dataset
+
+    class Slow(Dataset):
+        def __len__(self):
+            return 100
+        def __getitem__(self, index):
+            time.sleep(600 * (index > 3))
+            return np.ones(2)
+
+    if __name__ == "__main__":
+        multiprocessing.set_start_method("{start}")
+        loader = mxbridge.DataIterLoader(DataLoader(Slow(), 2, num_workers=2), prefetch={prefetch})
+        for step, batch in enumerate(loader):
+            if step == 1:
+                print(*(child.pid for child in multiprocessing.active_children()), flush=True)
+                {then}
+"""
+
+
+def running(pids):
+    return [
+        pid for pid in pids if psutil.pid_exists(pid) and psutil.Process(pid).status() != "zombie"
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_ctrl_c_ends_everything_while_the_workers_are_busy(prefetch, tmp_path):
+    command = script(tmp_path, TRAINING.format(start="fork", prefetch=prefetch, then="pass"))
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    # A shell's background job inherits an ignored SIGINT.
+    default = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
+    with subprocess.Popen(command, **pipes, start_new_session=True, preexec_fn=default) as process:
+        workers = list(map(int, process.stdout.readline().split()))
+        os.killpg(process.pid, signal.SIGINT)
+        errors = process.communicate(timeout=30)[1]
+    assert (len(workers), running(workers), errors.count("Traceback")) == (2, [], 1)
+    assert errors.endswith("KeyboardInterrupt\n")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_the_interpreter_exits_cleanly_with_nothing_closed(start, tmp_path):
+    done = run(tmp_path, TRAINING.format(start=start, prefetch=2, then="break"))
+    workers = list(map(int, done.stdout.split()))
+    assert (done.returncode, done.stderr, len(workers), running(workers)) == (0, "", 2, [])
+
+
+@pytest.mark.slow
+def test_a_short_soak_stays_flat():
+    soak = Path(__file__).parents[2] / "benchmarks" / "soak.py"
+    done = subprocess.run([sys.executable, soak, "--resets", "300"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_each_new_adapter_over_a_loader_draws_new_numbers():
+    loader = DataLoader(Noise(2), 2, num_workers=1)
+    assert len({DataIterLoader(loader).peek().asnumpy().tobytes() for _ in range(3)}) == 3
+
+
+def test_wrapping_leaves_a_loop_over_the_loader_itself_alone():
+    loader, seen = DataLoader(Rows(6), 1, num_workers=1), []
+    for batch in loader:
+        while loader._worker_pool._cache:
+            time.sleep(0.01)
+        if not seen:
+            assert rows_of(DataLoaderIter(loader)) == list(range(6))
+        seen += ids_of(batch)
+    assert seen == list(range(6))

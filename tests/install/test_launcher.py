@@ -1,0 +1,201 @@
+"""``python -m mxbridge`` runs old scripts unchanged, and describes an environment."""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import mxbridge
+from mxbridge.install import report
+
+# isort: split
+import mxnet as mx
+
+LEGACY = """
+import numpy as np
+import mxnet as mx
+
+x = np.random.RandomState(0).randn(200, 4).astype(np.float)
+y = (x[:, 0] > 0).astype(np.int)
+assert np.asfarray([np.math.floor(1.5)]).tolist() == [1.0]
+image = mx.sym.reshape(mx.sym.var("data"), shape=(-1, np.prod([2, 2])))
+scores = mx.sym.FullyConnected(image, num_hidden=2)
+module = mx.mod.Module(mx.sym.SoftmaxOutput(scores, name="softmax"))
+batches = mx.io.NDArrayIter(x, y, 20)
+module.fit(batches, num_epoch=5, optimizer_params={"learning_rate": np.float_(0.5)})
+print(module.score(batches, "acc")[0][1])
+"""
+INTROSPECTIVE = """
+import json, sys
+loaded = [name for name in ("numpy", "mxnet") if name in sys.modules]
+import sibling
+from mxbridge import recompute
+print(json.dumps([__name__, sys.argv, loaded, sibling.ANSWER, recompute.__name__]))
+sys.exit(7)
+"""
+# The server can only unpickle this optimizer if it finds the script's folder.
+OPTIMIZER = """
+import mxnet as mx
+import numpy as np
+
+class Doubling(mx.optimizer.Optimizer):
+    def update(self, index, weight, grad, state):
+        weight += 2 * grad.reshape(tuple(np.array(weight.shape)))
+"""
+NODE = """
+import os, sys
+os.environ["DMLC_ROLE"] = sys.argv[1]
+import mxnet as mx
+from doubling import Doubling
+
+store = mx.kv.create("dist_sync")
+store.set_optimizer(Doubling())
+store.init(0, mx.nd.zeros(2))
+store.push(0, mx.nd.ones(2) * (1 + store.rank))
+result = mx.nd.zeros(2)
+store.pull(0, result)
+print(result.asnumpy().tolist())
+"""
+
+
+def launch(*args, flags=(), path=(), **options):
+    folders = [*path, Path(mxbridge.__file__).parent.parent]
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, folders)), **options.pop("env", {})}
+    command = [sys.executable, *flags, "-m", "mxbridge", *map(str, args)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(command, env=env, text=True, **pipes, **options)
+
+
+def run(*args, **options):
+    """The exit status, the output and the errors."""
+    with launch(*args, **options) as process:
+        output, errors = process.communicate()
+    return process.returncode, output, errors
+
+
+def write(path, text):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(text)
+    return path
+
+
+def test_a_legacy_script_trains_unchanged(tmp_path):
+    status, output, errors = run(write(tmp_path / "old.py", LEGACY))
+    assert status == 0, errors
+    assert float(output) > 0.9
+
+
+def test_a_script_starts_and_ends_as_under_python_itself(tmp_path):
+    write(tmp_path / "sibling.py", "ANSWER = 42")
+    script = write(tmp_path / "main.py", INTROSPECTIVE)
+    status, output, errors = run(script, "--help", "two words")
+    assert status == 7, errors
+    assert json.loads(output) == [
+        "__main__",
+        [str(script), "--help", "two words"],
+        [],
+        42,
+        "recompute",
+    ]
+
+
+def test_another_package_run_with_dash_m_gets_all_of_mxbridge(tmp_path):
+    write(tmp_path / "app" / "__init__.py", "from mxbridge import recompute")
+    write(tmp_path / "app" / "__main__.py", "import app; print(app.recompute.__name__)")
+    output = subprocess.check_output([sys.executable, "-m", "app"], cwd=tmp_path, text=True)
+    assert output == "recompute\n"
+
+
+@pytest.mark.slow
+def test_dist_sync_servers_run_under_the_launcher(tmp_path):
+    write(tmp_path / "doubling.py", OPTIMIZER)
+    script = write(tmp_path / "node.py", NODE)
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    env = {
+        "DMLC_PS_ROOT_URI": "127.0.0.1",
+        "DMLC_PS_ROOT_PORT": str(port),
+        "DMLC_NODE_HOST": "127.0.0.1",
+        "DMLC_INTERFACE": "lo",
+        "DMLC_NUM_SERVER": "1",
+        "DMLC_NUM_WORKER": "2",
+    }
+    with contextlib.ExitStack() as cleanup:
+        nodes = []
+        for role in ("worker", "worker", "server", "scheduler"):
+            nodes.append(cleanup.enter_context(launch(script, role, env=env)))
+            cleanup.callback(nodes[-1].kill)
+        results = [node.communicate(timeout=120) for node in nodes]
+    assert [node.returncode for node in nodes] == [0] * 4, results
+    assert [output for output, _ in results] == ["[6.0, 6.0]\n", "[6.0, 6.0]\n", "", ""]
+
+
+def test_a_missing_script_gets_the_usage(tmp_path):
+    status, _, errors = run(tmp_path / "absent.py")
+    assert status == 1
+    assert "no script named" in errors
+    assert "usage: python -m mxbridge" in errors
+
+
+def test_the_report_gives_versions_devices_and_shared_memory_even_on_a_server():
+    _, output, errors = run(env={"DMLC_ROLE": "server"})
+    rows = {line[:15].strip(): line[15:] for line in output.splitlines()}
+    assert rows["NumPy"] == np.__version__, errors
+    assert rows["MXNet"].startswith(mx.__version__)
+    assert rows["CPU cores"] == str(os.cpu_count())
+    assert rows["GPUs"].count("gpu(") == mx.context.num_gpus()
+    assert f"of {shutil.disk_usage('/dev/shm').total / 2**30:.1f} GiB" in rows["Shared memory"]
+
+
+def test_the_launcher_says_how_to_install_a_missing_mxnet(tmp_path):
+    status, _, errors = run(write(tmp_path / "old.py", LEGACY), flags=["-S"])
+    assert (status, "mxnet==1.9.1" in errors, "Traceback" in errors) == (1, True, False)
+
+
+def test_the_report_says_how_to_install_a_missing_mxnet(tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
+    done = subprocess.run(
+        [tmp_path / "bare" / "bin" / "python", "-m", "mxbridge"],
+        cwd=Path(mxbridge.__file__).parent.parent,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 1
+    assert "Problem: mxbridge needs MXNet, which is not installed" in done.stdout
+
+
+def test_the_report_survives_a_crashing_mxnet_and_names_two_builds(tmp_path):
+    write(tmp_path / "mxnet" / "__init__.py", "import os; os.kill(os.getpid(), 9)")
+    for name in ("mxnet_cu112", "mxnet_cu117", "mxnet_model_server"):
+        metadata = f"Name: {name.replace('_', '-')}\nVersion: 1.9.1\n"
+        write(tmp_path / f"{name}-1.9.1.dist-info" / "METADATA", metadata)
+    status, output, _ = run(path=[tmp_path])
+    assert status == 1
+    assert "killed Python with signal 9" in output
+    assert "mxnet-cu112 and mxnet-cu117 are installed together" in output
+    assert "model-server" not in output
+
+
+def test_the_report_warns_of_a_containers_small_shared_memory(monkeypatch, capsys):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: (64 << 20, 0, 64 << 20))
+    assert report.main() == 1
+    assert "only 64 MiB free. Enlarge it (docker run --shm-size" in capsys.readouterr().out
+
+
+def test_a_script_stays_main_and_finds_itself_to_the_end(tmp_path):
+    (tmp_path / "late.py").write_text(
+        "import atexit, os, pickle\n"
+        "class Saved: pass\n"
+        "os.chdir('/')\n"
+        "atexit.register(lambda: print(os.path.exists(__file__), len(pickle.dumps(Saved())) > 0))\n"
+    )
+    command = [sys.executable, "-m", "mxbridge", "late.py"]
+    assert subprocess.check_output(command, cwd=tmp_path, text=True) == "True True\n"
