@@ -96,7 +96,7 @@ LIBRARIES = {
 def copy(field):
     """The copy into a new NDArray, made as the adapter makes it, so that only the rest counts."""
     values = host.view(field) if isinstance(field, mx.nd.NDArray) else np.asarray(field)
-    return host.owner(native.duplicate(values))
+    return host.owner(host.duplicate(values))
 
 
 def drain(batches):

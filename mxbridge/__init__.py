@@ -1,43 +1,61 @@
-"""Adapters between MXNet's Gluon ``DataLoader`` and its Module-API ``DataIter``."""
+"""Adapters between MXNet's Gluon ``DataLoader`` and its Module-API ``DataIter``.
 
-import sys as _sys
-import traceback as _traceback
+Importing this package only makes MXNet importable. Each name loads its code when it is first used,
+so the samplers and the record readers work where MXNet is absent.
+"""
 
-from .install import repairs as _compat
+from __future__ import annotations
+
+import importlib as _importlib
+from typing import TYPE_CHECKING, Any
+
+from .install import repairs as _repairs
+
+if TYPE_CHECKING:
+    from .adapters.data_iter import DataLoaderIter as DataLoaderIter
+    from .adapters.loader import DataIterLoader as DataIterLoader
+    from .datasets.hdf5 import HDF5Dataset as HDF5Dataset
+    from .samplers import BucketSampler as BucketSampler
+    from .samplers import EpochSampler as EpochSampler
+    from .sources.merged import merge as merge
+    from .training.micro import MicroBatcher as MicroBatcher
+    from .training.mirroring import recompute as recompute
+    from .training.module import Module as Module
+    from .training.plan import plan_memory as plan_memory
+    from .training.split import split_batch as split_batch
+
+_WITHOUT_MXNET = {
+    "BucketSampler": "samplers",
+    "EpochSampler": "samplers",
+}
+_WITH_MXNET = {
+    "DataIterLoader": "adapters.loader",
+    "DataLoaderIter": "adapters.data_iter",
+    "HDF5Dataset": "datasets.hdf5",
+    "MicroBatcher": "training.micro",
+    "Module": "training.module",
+    "merge": "sources.merged",
+    "plan_memory": "training.plan",
+    "recompute": "training.mirroring",
+    "split_batch": "training.split",
+}
+__all__ = sorted([*_WITHOUT_MXNET, *_WITH_MXNET])
+
+_repairs.prepare()
 
 
-def _launching() -> bool:
-    """Whether ``python -m mxbridge`` is importing this package on its way to ``__main__``."""
-    return _sys.argv[:1] == ["-m"] and any(
-        frame.f_globals.get("__name__") == "runpy"
-        and frame.f_locals.get("mod_name") == "mxbridge.__main__"
-        for frame, _ in _traceback.walk_stack(_sys._getframe())
-    )
+def __getattr__(name: str) -> Any:
+    if name == "stream":  # For mxbridge.stream.Stats.
+        _repairs.import_mxnet()
+        return _importlib.import_module(".stream", __name__)
+    if name in _WITH_MXNET:
+        _repairs.import_mxnet()
+    elif name not in _WITHOUT_MXNET:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    home = _importlib.import_module(f".{_WITH_MXNET.get(name) or _WITHOUT_MXNET[name]}", __name__)
+    value = globals()[name] = getattr(home, name)
+    return value
 
 
-# The launcher leaves importing MXNet to the script, and the report must work without MXNet.
-if not _launching():
-    _compat.import_mxnet()
-
-    from .adapters.data_iter import DataLoaderIter
-    from .adapters.loader import DataIterLoader
-    from .datasets.hdf5 import HDF5Dataset
-    from .samplers import BucketSampler, EpochSampler
-    from .sources.merged import merge
-    from .training import MicroBatcher, Module, plan_memory
-    from .training.mirroring import recompute
-    from .training.split import split_batch
-
-__all__ = [
-    "BucketSampler",
-    "DataIterLoader",
-    "DataLoaderIter",
-    "EpochSampler",
-    "HDF5Dataset",
-    "MicroBatcher",
-    "Module",
-    "merge",
-    "plan_memory",
-    "recompute",
-    "split_batch",
-]
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -18,12 +18,10 @@ def launch(script: str, args: list[str]) -> None:
     if not os.path.isfile(script):
         sys.exit(f"There is no script named {script!r}.\n\n{__doc__}")
     try:
-        repairs.prepare(legacy_names=True)
+        repairs.require_mxnet()
     except ImportError as error:
         sys.exit(str(error))
-    # The package was loaded without its contents. A script that imports it needs them.
-    for name in [name for name in sys.modules if name.split(".")[0] == "mxbridge"]:
-        del sys.modules[name]
+    repairs.restore_old_names()
     sys.argv = [script, *args]
     if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
         sys.path[0] = os.path.dirname(os.path.realpath(script))

@@ -37,6 +37,7 @@ _NUMPY_SCALAR = re.compile(r"np\.\w+\(([^()]*)\)|np\.(True|False)_")
 def import_mxnet() -> None:
     """Import MXNet, or raise an ImportError that says what to install."""
     if "mxnet" not in sys.modules:
+        require_mxnet()
         prepare()
     import mxnet
 
@@ -47,23 +48,41 @@ def import_mxnet() -> None:
         )
 
 
-def prepare(legacy_names: bool = False) -> None:
-    """Arrange for a later ``import mxnet`` to work.
-
-    ``legacy_names`` also restores the aliases that old scripts use, such as ``np.float``.
-    """
+def require_mxnet() -> None:
+    """Raise an ImportError with the commands to install MXNet, unless it is installed."""
     spec = importlib.util.find_spec("mxnet")
     # Uninstalling one of two builds leaves a folder without code, which Python would import.
     if spec is None or spec.origin is None:
         raise ImportError(f"mxbridge needs MXNet, which is not installed.\n{_install_commands()}")
+
+
+def prepare() -> None:
+    """Arrange for a later ``import mxnet`` to work."""
+    if "mxnet" in sys.modules or _ImportHook.waits_for("mxnet", _importing_mxnet):
+        return
     # An import that failed earlier left submodules which the new package would never adopt.
     for name in [name for name in sys.modules if name.startswith("mxnet.")]:
         del sys.modules[name]
     _ImportHook("mxnet", _importing_mxnet)
-    if legacy_names and "numpy" in sys.modules:
-        _restore(sys.modules["numpy"], _names_for_scripts)
-    elif legacy_names:
-        _ImportHook("numpy", _importing_numpy)
+
+
+def restore_old_names() -> None:
+    """Bring back the aliases that old scripts use, such as ``np.float``."""
+    after_import("numpy", lambda numpy: _restore(numpy, _names_for_scripts))
+
+
+def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
+    """Call ``action`` with a module as soon as the program has imported it."""
+
+    @contextlib.contextmanager
+    def around(module: ModuleType) -> Iterator[None]:
+        yield
+        action(module)
+
+    if name in sys.modules:
+        action(sys.modules[name])
+    else:
+        _ImportHook(name, around)
 
 
 class _ImportHook:
@@ -73,6 +92,11 @@ class _ImportHook:
         self._name, self._around, self._searching = name, around, False
         sys.meta_path.insert(0, self)
 
+    @classmethod
+    def waits_for(cls, name: str, around: object) -> bool:
+        hooks = [hook for hook in sys.meta_path if isinstance(hook, cls)]
+        return any((hook._name, hook._around) == (name, around) for hook in hooks)
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name != self._name or self._searching:
             return None
@@ -81,7 +105,7 @@ class _ImportHook:
             spec: Any = importlib.util.find_spec(name)
         finally:
             self._searching = False
-        if spec is not None:
+        if spec is not None and spec.origin is not None:
             spec.loader.exec_module = functools.partial(self._execute, spec.loader.exec_module)
         return spec
 
@@ -91,12 +115,6 @@ class _ImportHook:
         sys.meta_path.remove(self)
         with self._around(module):
             execute(module)
-
-
-@contextlib.contextmanager
-def _importing_numpy(numpy: ModuleType) -> Iterator[None]:
-    yield
-    _restore(numpy, _names_for_scripts)
 
 
 @contextlib.contextmanager

@@ -18,7 +18,8 @@ _BUILD_NAME = re.compile(r"mxnet([-_](cu\d+\w*|mkl|native))?", re.IGNORECASE)
 _PROBE = """
 import json, sys
 try:
-    import mxbridge, mxnet as mx, mxnet.runtime
+    from mxbridge import Module
+    import mxnet as mx, mxnet.runtime
 except ImportError as error:
     sys.exit(str(error))
 try:

@@ -1,7 +1,1 @@
-"""Training on several devices within a memory budget."""
-
-from .micro import MicroBatcher
-from .module import Module
-from .plan import plan_memory
-
-__all__ = ["MicroBatcher", "Module", "plan_memory"]
+"""Training on several devices, in slices where a batch does not fit."""

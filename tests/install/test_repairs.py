@@ -37,7 +37,7 @@ def state():
     }
 
 before = state()
-import mxbridge
+import mxbridge, mxnet
 after = state()
 print(json.dumps({
     "altered": [[part, key] for part in before for key in before[part]
@@ -57,10 +57,13 @@ def python(code, *flags, path=()):
 
 
 def import_error(tmp_path, source):
-    """What importing mxbridge says when this is the code of the mxnet package."""
+    """What using mxbridge says when this is the code of the mxnet package."""
     (tmp_path / "mxnet").mkdir()
     (tmp_path / "mxnet" / "__init__.py").write_text(source)
-    return python("import mxbridge", path=[tmp_path]).stderr.rpartition("\nImportError: ")[2]
+    done = python("from mxbridge import Module", path=[tmp_path])
+    return done.stderr.rpartition(
+        "\nImportError: "
+    )[2]
 
 
 def test_the_import_only_adds_numpy_names_and_only_where_mxnet_needs_them():
@@ -120,7 +123,7 @@ def test_mxnets_numpy_functions_work_where_numpy_dropped_their_helpers():
 def test_without_mxnet_the_error_gives_the_command(tmp_path, leftover_folder):
     if leftover_folder:
         (tmp_path / "mxnet").mkdir()
-    error = python("import mxbridge", "-S", path=[tmp_path]).stderr
+    error = python("from mxbridge import Module", "-S", path=[tmp_path]).stderr
     assert "ImportError: mxbridge needs MXNet, which is not installed" in error
     assert f"{sys.executable} -m pip install --no-deps --force-reinstall mxnet==1.9.1" in error
 
