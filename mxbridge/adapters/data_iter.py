@@ -17,7 +17,7 @@ from ..sources import open_source
 from ..sources.base import taken_over
 from ..stream import Options, Stream
 from ..stream.naming import parse_names
-from ..stream.relay import Relay
+from ..stream.nested import AdapterSource
 from .base import Adapter
 
 Names = Union[str, Sequence[str], Mapping[str, Any]]
@@ -81,7 +81,7 @@ class DataLoaderIter(Adapter, DataIter):
         )
         self._stream = Stream(open_source(loader, options.num_samples), options)
         pipeline = self._stream.pipeline
-        DataIter.__init__(self, pipeline.tails.size)
+        DataIter.__init__(self, pipeline.last_batch.size)
         self.dtype = dtype
         self._data_count = pipeline.fields.data_count
         self._described = pipeline.shapes, self._describe(pipeline.shapes)
@@ -162,8 +162,10 @@ class DataLoaderIter(Adapter, DataIter):
         ]
         return descs[: self._data_count], descs[self._data_count :]
 
-    def _as_source(self, open_source: Callable[[Any], Any]) -> Relay | None:
+    def _as_source(self, open_source: Callable[[Any], Any]) -> AdapterSource | None:
         # A subclass may change the batches, so it is read like any other DataIter.
         return (
-            Relay("DataLoaderIter", self._stream, False) if type(self) is DataLoaderIter else None
+            AdapterSource("DataLoaderIter", self._stream, False)
+            if type(self) is DataLoaderIter
+            else None
         )

@@ -13,7 +13,7 @@ from ..batch.record import Batch
 from ..batch.shares import work_loads
 from ..sources import open_source
 from ..stream import Options, Stream
-from ..stream.relay import Relay
+from ..stream.nested import AdapterSource
 from .base import Adapter
 
 
@@ -116,7 +116,7 @@ class DataIterLoader(Adapter, DataLoader):
             return OrderedDict(zip(batch.names, fields))
         return fields[0] if len(fields) == 1 else tuple(fields)
 
-    def _as_source(self, open_source: Callable[[Any], Any]) -> Relay | None:
+    def _as_source(self, open_source: Callable[[Any], Any]) -> AdapterSource | None:
         # A subclass may change the batches, so it is read like any other iterable.
         own = type(self) is DataIterLoader
-        return Relay("DataIterLoader", self._stream, not self._as_dict) if own else None
+        return AdapterSource("DataIterLoader", self._stream, not self._as_dict) if own else None

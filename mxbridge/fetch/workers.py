@@ -27,7 +27,7 @@ import mxnet as mx
 import numpy as np
 
 from ..batch.record import Batch
-from . import parcel
+from . import transfer
 from .fetcher import Fetcher, blame, loading
 from .stock_pool import timed_out
 
@@ -92,7 +92,7 @@ class Workers:
             if ready != [connection]:
                 raise EOFError
             failure = connection.recv()
-            answer = failure or parcel.receive(_receive_descriptor(connection))
+            answer = failure or transfer.receive(_receive_descriptor(connection))
             self._pending.popleft()
             return answer
 
@@ -182,7 +182,7 @@ def _answer(connection: Any, fetcher: Fetcher, indices: Any, seed: tuple[int, ..
     # Without a context, it would reach the generators of the parent's GPUs, which a fork must not.
     mx.random.seed(seeds[3] >> 1, mx.cpu())
     try:
-        file = parcel.pack(fetcher.fetch(indices))
+        file = transfer.pack(fetcher.fetch(indices))
     except Exception as error:
         message = f"{error}\n\nIn the worker:\n{_trace(error.__cause__ or error)}"
         if "while loading samples" not in message:  # MXNet raises when the values are first read.

@@ -9,12 +9,12 @@ from mxnet.gluon.data import Dataset
 
 from ..samplers.base import SeededSampler
 from .base import Source, kind_of
-from .dataiter import DataIterSource, acts_as_data_iter
+from .cpp_iter import MXDataIterSource, cores_of
+from .data_iter import DataIterSource, acts_as_data_iter
 from .deep500 import Deep500Source
 from .gluon import GluonSource, is_stock_loader
 from .gluonts import GluonTSSource, is_gluonts
 from .iterable import IterableSource
-from .mxdataiter import MXDataIterSource, cores_of
 from .nnabla import NNablaSource
 from .pytorch import TorchSource
 from .wrappers import CountedSource, PrefetchedSource, ResizedSource, SeededSource

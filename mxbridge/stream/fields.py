@@ -7,9 +7,9 @@ from typing import Any, Hashable, Mapping, Sequence
 from ..batch.casting import checked_dtype, to_ndarray
 from ..batch.record import Batch
 from ..sources.base import Source, Stated
-from .buckets import Buckets
 from .naming import Wanted, every_field, match, settle
 from .options import Options
+from .sequences import Buckets
 
 
 class Fields:

@@ -12,8 +12,8 @@ from ..batch import arrays
 from ..batch.record import Batch
 from ..sources.base import Lap, Length, Source, check_order
 from .fields import Fields, stated_layouts
+from .last_batch import LastBatch
 from .options import Options
-from .tails import Tails
 
 #: A lap, the source's batches to pass over, and then the consumer's batches to pass over.
 Place = Tuple[Lap, int, int]
@@ -48,12 +48,14 @@ class Pipeline:
         # A batchify_fn may make any number of rows from the samples it is given.
         declared = source.batch_size if raw.rows in (0, first.rows) else None
         self._counts_rows = declared is not None or not raw.rows
-        self.tails = Tails(source, max(int(declared or 0), first.rows), self.fields.axes, options)
+        self.last_batch = LastBatch(
+            source, max(int(declared or 0), first.rows), self.fields.axes, options
+        )
         self.dtypes = [np.dtype(array.dtype) for array in first.arrays]
         if options.for_module:
             self.fields.keep_types(self.dtypes)
         self.shapes = [
-            arrays.with_length(self.fields.widest.get(name, own), axis, self.tails.size)
+            arrays.with_length(self.fields.widest.get(name, own), axis, self.last_batch.size)
             for name, own, axis in zip(first.names, first.shapes, self.fields.axes)
         ]
         self.first_lap = lap
@@ -68,7 +70,9 @@ class Pipeline:
         lap, offset, skip = place
         while True:
             empty = not offset and not skip
-            for batch in itertools.islice(self.tails.apply(self._lap(lap, offset)), skip, None):
+            for batch in itertools.islice(
+                self.last_batch.apply(self._lap(lap, offset)), skip, None
+            ):
                 empty = False
                 yield batch
             if empty:
@@ -80,7 +84,7 @@ class Pipeline:
     def count(self) -> int | None:
         """The batches in the current lap, if the source says enough."""
         length = self.source.length()
-        return self.tails.count(length if self._counts_rows else Length(length.batches))
+        return self.last_batch.count(length if self._counts_rows else Length(length.batches))
 
     def _lap(self, lap: Lap, offset: int) -> Iterator[Batch]:
         source = self.source

@@ -73,7 +73,7 @@ def settings(pipeline: Pipeline, options: Options, skip: int) -> dict[str, Any]:
     found = {
         "source": source.name,
         "fields": [str(name) for name in pipeline.fields.names],
-        "batch_size": pipeline.tails.size,
+        "batch_size": pipeline.last_batch.size,
         "last_batch": options.last_batch,
         "num_batches": options.num_batches,
         **source.identity(),
@@ -85,7 +85,7 @@ def settings(pipeline: Pipeline, options: Options, skip: int) -> dict[str, Any]:
         ]
     if skip:
         # The position lies between two batches that were cut anew for these devices.
-        found["cut for"] = [pipeline.tails.size, *map(float, options.loads)]
+        found["cut for"] = [pipeline.last_batch.size, *map(float, options.loads)]
     return found
 
 

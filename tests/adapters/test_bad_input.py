@@ -15,14 +15,14 @@ from mxbridge import DataIterLoader, DataLoaderIter
 
 X, Y = table(4)
 HUGE = np.broadcast_to(np.uint8(0), (2**11, 2**20))
-faces = pytest.mark.parametrize("face", [DataLoaderIter, DataIterLoader])
+adapters = pytest.mark.parametrize("adapt", [DataLoaderIter, DataIterLoader])
 
 
 def samples(*items):
     return DataLoader(SimpleDataset([(item, 0) for item in items]), 2)
 
 
-@faces
+@adapters
 @pytest.mark.parametrize(
     ("source", "error", "message"),
     [
@@ -62,12 +62,12 @@ def samples(*items):
         (lambda: [mx.io.DataBatch([mx.nd.array(X)], [mx.nd.array(Y)], pad=5)], ValueError, "pad=5"),
     ],
 )
-def test_bad_sources(face, source, error, message):
+def test_bad_sources(adapt, source, error, message):
     with pytest.raises(error, match=message):
-        face(source())
+        adapt(source())
 
 
-@faces
+@adapters
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -84,9 +84,9 @@ def test_bad_sources(face, source, error, message):
         ({"pad_value": 0}, "BucketSampler"),
     ],
 )
-def test_bad_options(face, options, message):
+def test_bad_options(adapt, options, message):
     with pytest.raises(ValueError, match=message):
-        face([(X, Y)], **options)
+        adapt([(X, Y)], **options)
 
 
 @pytest.mark.parametrize(
@@ -139,18 +139,18 @@ def test_an_integer_arrives_unchanged_or_not_at_all(source, target, power, offse
             DataLoaderIter([np.array([value], source)], label_name=None, dtype=target)
 
 
-@faces
-def test_a_second_pass_over_a_generator_is_an_error(face):
-    it = face(batch for batch in loader_of(10, 4))
+@adapters
+def test_a_second_pass_over_a_generator_is_an_error(adapt):
+    it = adapt(batch for batch in loader_of(10, 4))
     assert rows_of(it) == list(range(10))
     with pytest.raises(RuntimeError, match=r"spent.*such as a list"):
         list(it)
 
 
-@faces
-def test_an_iterable_that_does_not_start_again_is_an_error(face):
+@adapters
+def test_an_iterable_that_does_not_start_again_is_an_error(adapt):
     once = iter(loader_of(10, 4))
-    it = face(type("Once", (), {"__iter__": lambda _: once})())
+    it = adapt(type("Once", (), {"__iter__": lambda _: once})())
     assert rows_of(it) == list(range(10))
     with pytest.raises(ValueError, match="starts again"):
         list(it)
@@ -167,17 +167,17 @@ def test_a_late_error_comes_in_its_place_and_never_looks_like_the_end():
     assert next(it).pad == 0
 
 
-@faces
-def test_an_unknown_length_is_a_type_error_and_the_adapter_is_still_true(face):
-    it = face(iter([(X, Y)]))
+@adapters
+def test_an_unknown_length_is_a_type_error_and_the_adapter_is_still_true(adapt):
+    it = adapt(iter([(X, Y)]))
     with pytest.raises(TypeError, match="num_batches"):
         len(it)
     assert it
 
 
-@faces
-def test_a_closed_adapter_says_so(face):
-    with face(loader_of(10, 4)) as it:
+@adapters
+def test_a_closed_adapter_says_so(adapt):
+    with adapt(loader_of(10, 4)) as it:
         pass
     with pytest.raises(RuntimeError, match="closed"):
         list(it)

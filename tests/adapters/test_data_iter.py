@@ -367,8 +367,8 @@ def test_discard_drops_only_the_last_batch():
 
 @pytest.mark.parametrize("prefetch", [0, 3])
 @pytest.mark.parametrize("make", [np.zeros, mx.nd.zeros])
-@pytest.mark.parametrize("face", [DataLoaderIter, DataIterLoader])
-def test_a_refilled_buffer_never_changes_a_kept_batch(face, make, prefetch):
+@pytest.mark.parametrize("adapt", [DataLoaderIter, DataIterLoader])
+def test_a_refilled_buffer_never_changes_a_kept_batch(adapt, make, prefetch):
     x, y = make((2, 3), dtype="float32"), make((2,), dtype="float32")
 
     def refill(samples):
@@ -377,24 +377,24 @@ def test_a_refilled_buffer_never_changes_a_kept_batch(face, make, prefetch):
 
     loader = DataLoader(Rows(20), 2, batchify_fn=refill)
     for source in loader, iter(loader):
-        assert rows_of(face(source, prefetch=prefetch)) == list(range(20))
+        assert rows_of(adapt(source, prefetch=prefetch)) == list(range(20))
 
 
 @given(
     st.integers(1, 20), st.integers(1, 6), st.integers(1, 9), st.sampled_from([0, 2]), st.booleans()
 )
 def test_num_batches_goes_on_where_it_stopped(rows, size, count, prefetch, as_loader):
-    face = DataIterLoader if as_loader else DataLoaderIter
-    with face(loader_of(rows, size), num_batches=count, prefetch=prefetch) as it:
+    adapt = DataIterLoader if as_loader else DataLoaderIter
+    with adapt(loader_of(rows, size), num_batches=count, prefetch=prefetch) as it:
         passes = [batches_of(it) for _ in range(4)]
         assert len(it) == count
     assert passes == cut((cut(range(rows), size) * 4 * count)[: 4 * count], count)
 
 
 @pytest.mark.parametrize("options", [{}, {"num_batches": 3}])
-@pytest.mark.parametrize("face", [DataLoaderIter, DataIterLoader])
-def test_peeking_in_a_loop_changes_nothing(face, options):
-    it = face(loader_of(10, 4), **options)
+@pytest.mark.parametrize("adapt", [DataLoaderIter, DataIterLoader])
+def test_peeking_in_a_loop_changes_nothing(adapt, options):
+    it = adapt(loader_of(10, 4), **options)
     for _ in range(2):
         pairs = [(ids_of(batch)[0], ids_of(it.peek())[0]) for batch, _ in zip(it, range(9))]
         assert pairs == [(0, 4), (4, 8), (8, 0)]

@@ -22,7 +22,7 @@ from support import Rows, ids_of, rows_of, run, script
 
 from mxbridge import DataIterLoader, DataLoaderIter
 
-faces = pytest.mark.parametrize("face", [DataLoaderIter, DataIterLoader])
+adapters = pytest.mark.parametrize("adapt", [DataLoaderIter, DataIterLoader])
 EVERYTHING = list(range(20))
 
 
@@ -52,15 +52,15 @@ def bus_error():
     os.kill(os.getpid(), signal.SIGBUS)
 
 
-def survives(face, fault, error, message, **options):
-    with face(DataLoader(Faulty(fault), 4, **{"num_workers": 2, **options})) as it:
+def survives(adapt, fault, error, message, **options):
+    with adapt(DataLoader(Faulty(fault), 4, **{"num_workers": 2, **options})) as it:
         with pytest.raises(error, match=message) as caught:
             list(it)
         assert rows_of(it) == rows_of(it) == EVERYTHING
     return caught.value
 
 
-@faces
+@adapters
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
@@ -72,8 +72,8 @@ def survives(face, fault, error, message, **options):
         (lambda: sys.exit(0), "exit code 0"),
     ],
 )
-def test_a_dead_worker_is_reported_and_replaced(face, fault, message):
-    assert "8, 9, 10, 11" in str(survives(face, fault, RuntimeError, message, timeout=5))
+def test_a_dead_worker_is_reported_and_replaced(adapt, fault, message):
+    assert "8, 9, 10, 11" in str(survives(adapt, fault, RuntimeError, message, timeout=5))
 
 
 def test_workers_killed_while_idle_are_reported_and_replaced():

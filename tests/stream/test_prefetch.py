@@ -10,7 +10,7 @@ from support import classes, ids_of, loader_of, mlp, rows_of, run, table
 
 from mxbridge import DataIterLoader, DataLoaderIter
 
-faces = pytest.mark.parametrize("face", [DataLoaderIter, DataIterLoader])
+adapters = pytest.mark.parametrize("adapt", [DataLoaderIter, DataIterLoader])
 
 
 def threads():
@@ -37,28 +37,28 @@ class Watched:
             yield x[row : row + 1], y[row : row + 1]
 
 
-@faces
-def test_it_reads_ahead_by_the_given_number_and_no_further(face):
+@adapters
+def test_it_reads_ahead_by_the_given_number_and_no_further(adapt):
     source = Watched()
-    with face(source, prefetch=3) as it:
+    with adapt(source, prefetch=3) as it:
         next(iter(it))
         assert all(source.made.acquire(timeout=30) for _ in range(4))
         assert not source.made.acquire(timeout=0.1)
 
 
-@faces
-def test_an_error_comes_after_the_batches_before_it(face):
-    it, seen = face(Watched(fail_at=5), prefetch=8), []
+@adapters
+def test_an_error_comes_after_the_batches_before_it(adapt):
+    it, seen = adapt(Watched(fail_at=5), prefetch=8), []
     with pytest.raises(KeyError, match="lost"):
         seen.extend(row for batch in it for row in ids_of(batch))
     assert seen == list(range(5))
     assert rows_of(it) == list(range(20))
 
 
-@faces
+@adapters
 @pytest.mark.parametrize("ending", ["close", "drop"])
-def test_the_thread_ends_with_the_adapter(face, ending):
-    it = face(Watched(), prefetch=2)
+def test_the_thread_ends_with_the_adapter(adapt, ending):
+    it = adapt(Watched(), prefetch=2)
     list(it)
     next(iter(it))
     assert len(threads()) == 1

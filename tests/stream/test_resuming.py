@@ -68,7 +68,7 @@ def through_epoch(it, first, last):
             yield epoch, contents(batch)
 
 
-@pytest.mark.parametrize("face", [DataLoaderIter, DataIterLoader])
+@pytest.mark.parametrize("adapt", [DataLoaderIter, DataIterLoader])
 @pytest.mark.parametrize(
     ("source", "options"),
     [
@@ -77,10 +77,10 @@ def through_epoch(it, first, last):
         if pair[0] != "workers" or pair[1] == "prefetch"
     ],
 )
-def test_restoring_at_any_step_gives_the_rest_and_the_next_epoch(face, source, options, tmp_path):
+def test_restoring_at_any_step_gives_the_rest_and_the_next_epoch(adapt, source, options, tmp_path):
     def make(seed):
         np.random.seed(seed)
-        return face(SOURCES[source](tmp_path), **OPTIONS[options])
+        return adapt(SOURCES[source](tmp_path), **OPTIONS[options])
 
     with make(0) as it:
         states, steps = [it.state_dict()], []

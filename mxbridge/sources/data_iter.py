@@ -13,7 +13,7 @@ from mxnet.rnn import BucketSentenceIter
 from ..batch.record import Batch
 from .base import Length
 from .cursor import CursorSource
-from .databatch import from_data_batch
+from .data_batch import from_data_batch
 
 _NEW_ARRAYS_EACH_BATCH = (NDArrayIter, ImageIter, ImageDetIter)
 _CURSORS = {

@@ -17,7 +17,7 @@ from .options import Options
 _ALL_AT_ONCE = 1 << 16
 
 
-class Tails:
+class LastBatch:
     def __init__(self, source: Source, size: int, axes: Sequence[int], options: Options) -> None:
         self._policy = options.last_batch
         self._for_module = options.for_module

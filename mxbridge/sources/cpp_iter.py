@@ -18,8 +18,8 @@ from ..batch import host
 from ..batch.arrays import is_csr
 from ..batch.record import Batch, join
 from .base import Length
-from .dataiter import DataIterSource, within
-from .rowqueue import RowQueue
+from .data_iter import DataIterSource, within
+from .row_queue import RowQueue
 
 # The thread reads at most 16 batches ahead, so it can't reach the end of a file this long at once.
 _LONG = 24

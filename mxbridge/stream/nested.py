@@ -12,7 +12,7 @@ from .state import Position
 from .stream import Stream
 
 
-class Relay(CursorSource):
+class AdapterSource(CursorSource):
     def __init__(self, name: str, stream: Stream, ordered: bool) -> None:
         super().__init__(name)
         pipeline = self._pipeline = stream.pipeline
@@ -22,7 +22,7 @@ class Relay(CursorSource):
         self.take_after(pipeline.source)
         # The inner stream has done these already.
         self.prefetch, self.bucket_keys, self.batch_major = 0, None, False
-        self.batch_size = pipeline.tails.size
+        self.batch_size = pipeline.last_batch.size
         self.labels = frozenset(fields.names[fields.data_count :])
         self.generated = frozenset(fields.generated)
         self.layouts = {
@@ -31,7 +31,7 @@ class Relay(CursorSource):
         key = fields.default_bucket_key
         self.default_bucket = None if key is None else (key, fields.widest)
         self.continues = pipeline.source.continues or stream.options.num_batches is not None
-        one_to_one = stream.options.num_batches is None and not pipeline.tails.lends
+        one_to_one = stream.options.num_batches is None and not pipeline.last_batch.lends
         self.seeks = pipeline.source.seeks and one_to_one
 
     def next_lap(self) -> Lap:
@@ -74,7 +74,7 @@ class Relay(CursorSource):
         options, length = self._stream.options, self._pipeline.source.length()
         if options.last_batch == "discard":
             return Length(self._stream.count(), self.batch_size)
-        same_cuts = options.num_batches is None and not self._pipeline.tails.lends
+        same_cuts = options.num_batches is None and not self._pipeline.last_batch.lends
         return Length(self._stream.count(), length.tail if same_cuts else None)
 
     def identity(self) -> dict[str, Any]:
