@@ -24,6 +24,11 @@ def as_legacy(array: nd.NDArray) -> nd.NDArray:
     return array.as_nd_ndarray() if type(array) is mx_np.ndarray else array
 
 
+def shape_of(array: Any) -> tuple[int, ...]:
+    """The shape of any kind of array, at half the cost of an NDArray's own ``shape``."""
+    return host.shape_of(array) if type(array) in DENSE else tuple(np.shape(array))
+
+
 def is_csr(array: Any) -> bool:
     return isinstance(array, CSRNDArray)
 

@@ -100,12 +100,16 @@ def duplicate(values: np.ndarray) -> np.ndarray:
 def view(array: NDArray) -> np.ndarray:
     """An array's values once its pending writes are done: shared if dense and on the host."""
     shape = shape_of(array)
-    device, to_device, to_other = _ANSWERS.number
-    _QUICK.MXNDArrayGetContext(array.handle, to_device, to_other)
-    if device.value == _GPU or 0 in shape or isinstance(array, BaseSparseNDArray):
+    if on_gpu(array) or 0 in shape or isinstance(array, BaseSparseNDArray):
         return array.asnumpy()
     check_call(_LIB.MXNDArrayWaitToRead(array.handle))
     return _expose(array, shape, dtype_of(array), _Memory)
+
+
+def on_gpu(array: NDArray) -> bool:
+    device, to_device, to_other = _ANSWERS.number
+    _QUICK.MXNDArrayGetContext(array.handle, to_device, to_other)
+    return device.value == _GPU
 
 
 def shape_of(array: NDArray) -> tuple[int, ...]:

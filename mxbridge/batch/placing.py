@@ -1,4 +1,4 @@
-"""Cuts a batch on the host and sends each device its share."""
+"""Cuts a batch where it is, and sends each device its share."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import itertools
 from collections import deque
 from typing import Any, Sequence
 
-from mxnet import Context, nd
+from mxnet import Context, autograd, nd
 from mxnet.util import is_np_array
 
 from . import arrays, host
@@ -45,7 +45,7 @@ class Dispatcher:
                 host.wait_until_unused(array)
         shares = fair_shares(rows, self._loads)
         sent = [
-            send(field, array, axis, shares, self._devices)
+            send(field, array, axis, shares, self._devices, owned=True)
             for field, (array, axis) in enumerate(zip(fields, axes))
         ]
         self._in_flight.append([list(slices) for slices in sent])
@@ -56,8 +56,23 @@ class Dispatcher:
 
 
 def send(
-    name: object, array: Any, axis: int, shares: list[int], devices: list[Context]
+    name: object,
+    array: Any,
+    axis: int,
+    shares: list[int],
+    devices: list[Context],
+    owned: bool = False,
 ) -> list[nd.NDArray]:
+    """A copy of each device's rows on that device. Unless ``owned``, the array may be refilled."""
+    if type(array) in arrays.DENSE:
+        from_gpu = host.on_gpu(array)
+        if from_gpu or any(device.device_type == "gpu" for device in devices):
+            slices = _copy_in_engine(arrays.as_legacy(array), axis, shares, devices)
+            if not (owned or from_gpu):
+                # The engine orders its own writes, but not those to memory shared through DLPack.
+                for each in slices:
+                    each.wait_to_read()
+            return for_gluon(slices)
     if not arrays.is_csr(array):
         array = arrays.as_numpy(array)
     elif axis > 0:
@@ -71,6 +86,20 @@ def send(
         part = array if axis < 0 else array[(*[slice(None)] * axis, slice(stop - share, stop))]
         slices.append(_upload(name, part, device))
     return for_gluon(slices)
+
+
+def _copy_in_engine(
+    array: nd.NDArray, axis: int, shares: list[int], devices: list[Context]
+) -> list[nd.NDArray]:
+    slices = []
+    with autograd.pause():
+        for device, share, stop in zip(devices, shares, itertools.accumulate(shares)):
+            if axis > 0:
+                part = nd.slice_axis(array, axis, stop - share, stop)
+            else:
+                part = array if axis < 0 else array._slice(stop - share, stop)  # A view.
+            slices.append(part.copyto(device))
+    return slices
 
 
 def _upload(name: object, part: Any, device: Context) -> nd.NDArray:

@@ -49,7 +49,7 @@ def split_batch(
             )
         if hasattr(item, "tocsr"):
             item = to_ndarray(name, item, None, False)[0]
-        elif not arrays.is_csr(item):
+        elif type(item) not in arrays.DENSE and not arrays.is_csr(item):
             item = to_numpy(name, item)
         shape = item.shape
         axis = 0 if len(shape) == 1 else batch_axis

@@ -11,6 +11,7 @@ from mxnet.executor_manager import _split_input_slice
 from support import batches_of, ids_of, loader_of, table
 
 from mxbridge import DataIterLoader, DataLoaderIter, split_batch
+from mxbridge.batch.placing import _copy_in_engine
 
 needs_gpus = pytest.mark.skipif(mx.context.num_gpus() < 2, reason="needs two GPUs")
 kinds = pytest.mark.parametrize("kind", [mx.cpu, pytest.param(mx.gpu, marks=needs_gpus)])
@@ -50,6 +51,28 @@ def test_split_batch_follows_the_work_load_and_the_batchs_form(kind):
         list(range(3, 12)),
     ]
     assert [len(a) for a in split_batch(x[:2], cpus(2), work_load_list=[1, 99])] == [1, 1]
+
+
+@kinds
+@pytest.mark.parametrize("axis", [0, 1])
+def test_slices_are_copies_that_autograd_does_not_trace(kind, axis):
+    x = mx.nd.ones((4, 4))
+    x.attach_grad()
+    with mx.autograd.record():
+        slices = split_batch(x, [kind(0), kind(1)], batch_axis=axis)
+        total = x.sum() + slices[0].sum().as_in_context(x.context)
+    total.backward()
+    x[:] = 7
+    assert [part.asnumpy().sum() for part in [*slices, x.grad]] == [8, 8, 16]
+
+
+@given(st.integers(1, 9), st.integers(1, 4), st.integers(0, 1), st.sampled_from(["f4", "u1", "i8"]))
+def test_the_copies_for_gpus_hold_the_same_rows_as_those_for_the_host(rows, devices, axis, dtype):
+    x = np.arange(rows * rows).reshape(rows, rows).astype(dtype)
+    expected = np.array_split(x, min(rows, devices), axis)
+    shares = [part.shape[axis] for part in expected]
+    slices = _copy_in_engine(mx.nd.array(x, dtype=x.dtype), axis, shares, cpus(devices))
+    assert [a.asnumpy().tolist() for a in slices] == [a.tolist() for a in expected]
 
 
 def test_split_batch_gives_np_arrays_in_np_mode(np_mode):
