@@ -15,6 +15,7 @@ from ..batch.record import Batch
 from ..batch.shares import work_loads
 from ..sources import open_source
 from ..sources.base import taken_over
+from ..sources.data_batch import ExactBatch
 from ..stream import Options, Stream
 from ..stream.naming import parse_names
 from ..stream.nested import AdapterSource
@@ -151,7 +152,7 @@ class DataLoaderIter(Adapter, DataIter):
         if batch.shapes != self._described[0]:
             self._described = batch.shapes, self._describe(batch.shapes)
         data_descs, label_descs = self._described[1]
-        return DataBatch(data, label, pad, index, batch.bucket_key, data_descs[:], label_descs[:])
+        return ExactBatch(data, label, pad, index, batch.bucket_key, data_descs[:], label_descs[:])
 
     def _describe(self, shapes: list[tuple[int, ...]]) -> tuple[list[DataDesc], list[DataDesc]]:
         pipeline = self._stream.pipeline

@@ -13,7 +13,8 @@ from mxnet.rnn import BucketSentenceIter
 from ..batch.record import Batch
 from .base import Length
 from .cursor import CursorSource
-from .data_batch import from_data_batch
+from .data_batch import acts_as_data_iter as acts_as_data_iter
+from .records import from_data_batch
 
 _NEW_ARRAYS_EACH_BATCH = (NDArrayIter, ImageIter, ImageDetIter)
 _CURSORS = {
@@ -110,13 +111,6 @@ class DataIterSource(CursorSource):
 
     def _parse(self, item: Any, trim: bool) -> Batch:
         return from_data_batch(self, item, self._iterator, trim, self._copy)
-
-
-def acts_as_data_iter(thing: Any) -> bool:
-    steps = any(hasattr(thing, name) for name in ("__next__", "next", "__iter__"))
-    return isinstance(thing, DataIter) or (
-        steps and hasattr(thing, "provide_data") and hasattr(thing, "reset")
-    )
 
 
 def within(iterator: Any) -> list[Any]:

@@ -9,7 +9,7 @@ from typing import Any, Iterator
 from ..batch.record import Batch, refuse_unstacked, unpack
 from .base import Length, Source, spent
 from .cpp_iter import cores_of
-from .data_batch import from_data_batch, is_data_batch
+from .records import from_data_batch, is_data_batch
 
 
 class IterableSource(Source):

@@ -1,0 +1,19 @@
+"""What we remember of a user's object between two adapters, without setting an attribute on it."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+# By identity, since a user's class may define __eq__, or have no hash.
+_NOTES: dict[int, dict[str, Any]] = {}
+
+
+def notes_on(thing: object) -> dict[str, Any]:
+    """A dict that lasts as long as ``thing``; a new one each time if its end can't be seen."""
+    if id(thing) not in _NOTES:
+        try:
+            weakref.finalize(thing, _NOTES.pop, id(thing), None).atexit = False
+        except TypeError:
+            return {}
+    return _NOTES.setdefault(id(thing), {})

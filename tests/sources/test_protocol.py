@@ -1,0 +1,96 @@
+"""The rules of docs/protocol.rst."""
+
+import types
+
+import mxnet as mx
+import numpy as np
+import pytest
+from mxnet.io import DataBatch, DataDesc
+from support import csv, loader_of, table
+
+from mxbridge import DataLoaderIter
+from mxbridge.sources.data_batch import descriptors, pad_is_reliable, read_batch
+
+DATA, LABEL = [DataDesc("data", (4, 3))], [DataDesc("softmax_label", (4,))]
+
+
+class Holder(mx.io.DataIter):
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+
+def batch_of(rows, **more):
+    x, y = map(mx.nd.array, table(rows))
+    return DataBatch([x], [y], **more)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        DATA,
+        (("data", [4, 3]),),
+        {"data": (4, 3)},
+        zip(["data"], [(4, 3)]),
+        [[("data", (1, 3))], [("data", (3, 3))]],
+    ],
+)
+def test_descriptors_may_come_in_any_iterable_and_be_read_twice(given):
+    holder = Holder(provide_data=given, provide_label=[None, None])
+    assert descriptors(holder, "data") == descriptors(holder, "data") == DATA
+    assert descriptors(holder, "label") == descriptors(object(), "label") == []
+
+
+@pytest.mark.parametrize(
+    "given", [lambda: DATA, "data", ["data"], ("data", (4, 3)), [()], [(4, 3)]]
+)
+def test_descriptors_of_another_form_are_named(given):
+    with pytest.raises(TypeError, match=r"provide_data must list.*Holder"):
+        descriptors(Holder(provide_data=given), "data")
+
+
+@pytest.mark.parametrize(
+    ("given", "pad", "counts"),
+    [(4, None, (4, 0)), (4, np.int64(3), (1, 3)), (3, 1, (3, 0)), (1, 3, (1, 0)), (3, 2, (1, 2))],
+)
+def test_pad_counts_filler_unless_it_counts_what_a_short_batch_lacks(given, pad, counts):
+    batch = batch_of(given, pad=pad)
+    read = read_batch(batch, DATA, LABEL)
+    assert (read.rows, read.pad) == counts
+    assert read.data[0] is batch.data[0]
+    assert read_batch(batch, DATA, LABEL, ignore_pad=True).rows == given
+
+
+def test_an_adapters_pad_holds_whatever_size_is_declared():
+    read = read_batch(next(DataLoaderIter(loader_of(2, 3))), DATA, LABEL)
+    assert (read.rows, read.pad) == (2, 1)
+
+
+def test_a_pad_that_cannot_be_right_loses_no_row():
+    with pytest.warns(UserWarning, match="pad=4.*no real row"):
+        assert read_batch(batch_of(4, pad=4), DATA, LABEL).rows == 4
+    for pad in -1, 5, 0.5, [1, 1]:
+        with pytest.raises(ValueError, match="reports pad="):
+            read_batch(batch_of(4, pad=pad), DATA, LABEL)
+
+
+def test_per_device_parts_are_joined_along_each_fields_own_axis():
+    x, y = mx.nd.arange(12).reshape((3, 4)), mx.nd.arange(4)
+    data = [DataDesc("data", (3, 4), layout="TN")]
+    halves = [([x[:, at : at + 2]], [y[at : at + 2]]) for at in (0, 2)]
+    nested = types.SimpleNamespace(data=[h[0] for h in halves], label=[h[1] for h in halves], pad=1)
+    listed = [DataBatch(*half, pad) for half, pad in zip(halves, (1, 0))]
+    for batch, kept, pad in (nested, [0, 1, 2, 3], 1), (listed, [0, 2, 3], 0):
+        read = read_batch(batch, data, LABEL)
+        assert read.data[0].asnumpy().tolist() == x.asnumpy()[:, kept].tolist()
+        assert (read.label[0].asnumpy().tolist(), read.rows, read.pad) == (kept, 3, pad)
+    with pytest.raises(ValueError, match=r"each device.*\(3, 2\).*\(2, 2\)"):
+        read_batch(DataBatch([[x[:, :2]], [x[:2, :2]]]), data, None)
+
+
+def test_pad_is_unreliable_from_cpp_and_roll_over_iterators_at_any_depth(tmp_path):
+    rolling = mx.io.NDArrayIter(*table(10), 4, last_batch_handle="roll_over")
+    plain = mx.io.NDArrayIter(*table(10), 4)
+    for inner, reliable in (csv(tmp_path, 10, 4), False), (rolling, False), (plain, True):
+        holders = inner, Holder(all=[Holder(one=inner)]), mx.io.ResizeIter(inner, 2)
+        assert [pad_is_reliable(each) for each in holders] == [reliable] * 3
+    assert pad_is_reliable(DataLoaderIter(csv(tmp_path, 10, 4)))
