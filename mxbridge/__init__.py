@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from .adapters.data_iter import DataLoaderIter as DataLoaderIter
     from .adapters.loader import DataIterLoader as DataIterLoader
     from .datasets.hdf5 import HDF5Dataset as HDF5Dataset
+    from .datasets.recordio import ImageRecords as ImageRecords
+    from .datasets.recordio import RecordFile as RecordFile
+    from .fetch.random_crop import RandomCrop as RandomCrop
     from .samplers import BucketSampler as BucketSampler
     from .samplers import EpochSampler as EpochSampler
     from .sources.merged import merge as merge
@@ -27,6 +30,8 @@ if TYPE_CHECKING:
 _WITHOUT_MXNET = {
     "BucketSampler": "samplers",
     "EpochSampler": "samplers",
+    "ImageRecords": "datasets.recordio",
+    "RecordFile": "datasets.recordio",
 }
 _WITH_MXNET = {
     "DataIterLoader": "adapters.loader",
@@ -34,6 +39,7 @@ _WITH_MXNET = {
     "HDF5Dataset": "datasets.hdf5",
     "MicroBatcher": "training.micro",
     "Module": "training.module",
+    "RandomCrop": "fetch.random_crop",
     "merge": "sources.merged",
     "plan_memory": "training.plan",
     "recompute": "training.mirroring",

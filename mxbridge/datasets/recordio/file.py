@@ -1,0 +1,229 @@
+"""The framing of a RecordIO file.
+
+A file is frames end to end. A frame is the magic number, a word with a kind in its top 3 bits and
+a length in the other 29, the bytes, and zeros up to a multiple of 4. MXNet's writer cuts a record
+into several frames wherever it holds the magic number. Other writers don't, so records are found
+by following lengths and never by searching.
+"""
+
+from __future__ import annotations
+
+import array
+import os
+import struct
+import weakref
+from typing import Any, Iterator, Sequence
+
+import numpy as np
+
+from .index import Index
+
+_MAGIC = 0xCED7230A
+_MAGIC_BYTES = struct.pack("<I", _MAGIC)
+_HEAD = struct.Struct("<II").unpack_from
+_WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
+_KIND_SHIFT = 29
+_LENGTH_MASK = (1 << _KIND_SHIFT) - 1
+_ZEROS = [bytes(-length % 4) for length in range(4)]
+# Up to this size, one system call and a copy cost less than a call for each part of the frame.
+_ONE_READ = 32 << 10
+
+
+class RecordFile(Sequence[bytes]):
+    """The records of a RecordIO file, as a sequence of ``bytes``. It needs no MXNet.
+
+    It is safe in threads and in forked or spawned processes. A damaged record raises
+    ``ValueError``, with the file, the key and the offset.
+
+    Parameters
+    ----------
+    path
+        The ``.rec`` file.
+    index
+        Its ``.idx`` file, whose lines give the order of the records. By default this is the one
+        beside ``path``. If there is none, the records are found by walking the file.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], index: str | os.PathLike[str] | None = None
+    ) -> None:
+        self._path = os.path.abspath(os.path.expanduser(path))
+        self._open()
+        if os.pread(self._descriptor, 4, 0) not in (_MAGIC_BYTES, b""):
+            raise ValueError(
+                f"{self._path} doesn't begin with RecordIO's magic number at offset 0, so it is "
+                "damaged or of another kind. Pass the .rec file itself, uncompressed."
+            )
+        beside = os.path.splitext(self._path)[0] + ".idx"
+        if index is None and not os.path.exists(beside):
+            self._index, self._offsets = None, self._walk()
+        else:
+            self._index = Index(os.path.abspath(os.path.expanduser(index or beside)))
+            self._offsets = self._index.offsets
+            self._check_index(self._index)
+        #: The bytes from each row's offset to the next offset in the file.
+        self._rooms = _rooms(self._offsets, self._size)
+        if self._index is not None and len(self):
+            self._frames(int(self._offsets.argmax()))  # A cut shows here, if anywhere.
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    def __getitem__(self, row: Any) -> Any:
+        try:
+            offset, room = self._offsets.item(row), self._rooms.item(row)
+        except (TypeError, IndexError, OverflowError):
+            return self._select(row)
+        if room <= _ONE_READ:
+            data = os.pread(self._descriptor, room, offset)
+            if len(data) == room >= 8:
+                magic, length = _HEAD(data)
+                if (
+                    magic == _MAGIC
+                    and data[8 + length :] == _ZEROS[length & 3]
+                    and length < room - 7
+                ):
+                    return data[8 : 8 + length]
+        parts = [self._read(row, start, length) for start, length in self._frames(row)]
+        return _MAGIC_BYTES.join(parts)
+
+    def __iter__(self) -> Iterator[bytes]:
+        return map(self.__getitem__, range(len(self)))
+
+    def close(self) -> None:
+        """Close the file. Dropping the object, or leaving its ``with`` block, does so too."""
+        self._descriptor = -1
+        self._close()
+
+    def __enter__(self) -> RecordFile:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_descriptor": -1, "_close": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._open()
+
+    def _open(self) -> None:
+        # Every read names its own offset, so threads and forks can share the descriptor.
+        with open(self._path, "rb") as file:
+            self._descriptor = os.dup(file.fileno())
+        self._close = weakref.finalize(self, os.close, self._descriptor)
+        self._close.atexit = False
+        self._size = os.fstat(self._descriptor).st_size
+
+    def _select(self, rows: Any) -> list[bytes]:
+        if isinstance(rows, slice):
+            return [self[row] for row in range(len(self))[rows]]
+        if not hasattr(rows, "__index__"):
+            raise TypeError(f"records are chosen by their row number, not by {rows!r}.")
+        raise IndexError(f"row {rows} is out of range: {self._path} has {len(self)} records.")
+
+    def _frames(self, row: int) -> list[tuple[int, int]]:
+        """Where each part of a record starts, and its length. Nothing large is read to check it."""
+        position = self._offsets.item(row)
+        limit = position + self._rooms.item(row)
+        frames: list[tuple[int, int]] = []
+        kind = _FIRST
+        while kind in (_FIRST, _MIDDLE):
+            magic, word = _HEAD(self._read(row, position, 8))
+            kind, length = word >> _KIND_SHIFT, word & _LENGTH_MASK
+            if magic != _MAGIC or kind not in ((_MIDDLE, _LAST) if frames else (_WHOLE, _FIRST)):
+                raise self._damaged(row, f"the frame at byte {position} has no valid header")
+            frames.append((position + 8, length))
+            zeros = _ZEROS[length & 3]
+            position += 8 + length + len(zeros)
+            if position > limit:
+                beyond = "the end of the file" if position > self._size else "the next record"
+                raise self._damaged(row, f"its length, {length}, reaches past {beyond}")
+            # An index may skip records, so only the next frame can show that a length is too small.
+            ending = zeros if position == limit else zeros + _MAGIC_BYTES
+            if ending and self._read(row, position - len(zeros), len(ending)) != ending:
+                raise self._damaged(row, f"it doesn't end where its length, {length}, says")
+        return frames
+
+    def _read(self, row: int, start: int, length: int) -> bytes:
+        data = os.pread(self._descriptor, length, start)
+        if len(data) < length:
+            raise self._damaged(row, "the file ends inside it")
+        return data
+
+    def _walk(self) -> np.ndarray:
+        offsets = array.array("q")
+        block, start, position, inside = b"", 0, 0, False
+        while position < self._size or inside:
+            # The steps of a block are taken in a loop of their own, which is most of the time.
+            block, start = os.pread(self._descriptor, 4096, position), position
+            at, last = 0, len(block) - 8
+            while at <= last:
+                magic, word = _HEAD(block, at)
+                if magic != _MAGIC:
+                    break
+                if not inside:
+                    offsets.append(start + at)
+                if inside or word > _LENGTH_MASK:
+                    inside = word >> _KIND_SHIFT in (_FIRST, _MIDDLE)
+                    word &= _LENGTH_MASK
+                at += (word + 11) & ~3
+            if not at:
+                break
+            position += at
+        if position != self._size or inside:
+            raise self._broken_walk(offsets, position)
+        return np.frombuffer(offsets, np.int64)
+
+    def _broken_walk(self, offsets: Sequence[int], position: int) -> ValueError:
+        problem = f"no record follows it at byte {position}"
+        if position + 8 > self._size:
+            problem = f"the file ends at byte {self._size}, inside it or the next record"
+        row, offset = (len(offsets) - 1, offsets[-1]) if offsets else (0, 0)
+        return ValueError(
+            f"can't read past key {row} at offset {offset} of {self._path}: {problem}. The file is "
+            "cut or damaged. Copy it again, or pass an index that lists its sound records."
+        )
+
+    def _check_index(self, index: Index) -> None:
+        if self._size and not len(self):
+            raise ValueError(
+                f"the index {index.path} lists no records, but {self._path} has {self._size} "
+                "bytes. Move the index away to have the records found without it."
+            )
+        outside = self._offsets < 0
+        outside |= self._offsets >= self._size
+        if outside.any():
+            raise self._damaged(int(outside.argmax()), f"the file has only {self._size} bytes")
+
+    def _place(self, row: int) -> str:
+        """Where a row is, for an error. Without an index, a record's key is its number."""
+        row = range(len(self))[row]
+        key = row if self._index is None else self._index.names([row])[0]
+        return f"key {key} at offset {self._offsets[row]} of {self._path}"
+
+    def _damaged(self, row: int, problem: str) -> ValueError:
+        advice = "The file is cut or damaged: copy it again."
+        if self._index is not None:
+            advice = (
+                f"Either the file is cut or damaged, or {self._index.path} is another file's "
+                "index. Copy both again, or take the key's line out of the index."
+            )
+        return ValueError(f"can't read {self._place(row)}: {problem}. {advice}")
+
+
+def _rooms(offsets: np.ndarray, size: int) -> np.ndarray:
+    order = np.argsort(offsets)
+    rooms = np.empty(len(offsets), np.uint32)
+    after = np.array([size])
+    # In blocks from the end, so that a large index needs no more arrays of its length.
+    for start in reversed(range(0, len(order), 1 << 16)):
+        rows = order[start : start + (1 << 16)]
+        starts = offsets[rows]
+        # Rows can share an offset, even across blocks, so the next one is searched for.
+        after = np.concatenate([starts, after])
+        ends = after[after.searchsorted(starts, "right")]
+        rooms[rows] = np.minimum(ends - starts, 2**32 - 1)
+        after = np.array([starts[0], ends[0]])
+    return rooms
