@@ -58,7 +58,7 @@ def _build(folder: Path) -> None:
             stubs[library or "libcuda.so.1"] += f"int {name}(void) {{ return 0; }}\n"
 
     for library, source in stubs.items():
-        options = ["-Wl,--default-symver", "-Wl,--no-as-needed", core]
+        options = ["-Wl,--default-symver", "-Wl,--no-as-needed", str(core)]
         _compile(folder / library, *options, "-x", "c", "-", source=source)
 
 
