@@ -1,4 +1,4 @@
-"""What the two faces have in common."""
+"""What the two adapters have in common."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The Module-API face."""
+"""The Module-API adapter."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The Gluon face."""
+"""The Gluon adapter."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The record that carries a batch from its source to a face."""
+"""The record that carries a batch from its source to an adapter."""
 
 from __future__ import annotations
 

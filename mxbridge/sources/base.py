@@ -8,13 +8,13 @@ from typing import Any, Callable, Dict, Hashable, Iterator, Mapping, NamedTuple,
 from ..batch.record import Batch, is_numeric
 
 #: What a source needs to give one of its passes again. It is saved as JSON.
-Lap = Dict[str, Any]
+PassPlan = Dict[str, Any]
 #: The layout that the consumer gave for a field, from the field's key and value.
 Stated = Callable[[Hashable, Any], Optional[str]]
 
 
 class Length(NamedTuple):
-    """The batches in a lap and the real rows of the last one, each None if unknown."""
+    """The batches in a pass and the real rows of the last one, each None if unknown."""
 
     batches: int | None = None
     tail: int | None = None
@@ -25,10 +25,10 @@ class Length(NamedTuple):
 
 
 class Source:
-    """A foreign loader or iterator, read one lap (one pass over its data) at a time.
+    """A foreign loader or iterator, read one pass (one pass over its data) at a time.
 
-    A subclass gives :meth:`batches`, or :meth:`read` if it can repeat a saved lap. The attributes
-    hold once the first batch has been read. A lap may be dropped at any point, so whatever it
+    A subclass gives :meth:`batches`, or :meth:`read` if it can repeat a saved pass. The attributes
+    hold once the first batch has been read. A pass may be dropped at any point, so whatever it
     leaves behind is cleared when the next one starts.
     """
 
@@ -52,7 +52,7 @@ class Source:
     #: Other processes take the same steps, and hang if this one leaves any out.
     lockstep = False
     endless = False
-    #: A lap goes on from where the one before stopped, which a new process can't repeat.
+    #: A pass goes on from where the one before stopped, which a new process can't repeat.
     continues = False
     #: :meth:`read` can skip batches without loading them.
     seeks = False
@@ -65,18 +65,18 @@ class Source:
         self.reason = f"{name} makes its own batches"
 
     def batches(self) -> Iterator[Batch]:
-        """One lap from its start, without filler."""
+        """One pass from its start, without filler."""
         raise NotImplementedError
 
-    def next_lap(self) -> Lap:
-        """Describe the lap that would start now, without starting it."""
+    def plan_pass(self) -> PassPlan:
+        """Describe the pass that would start now, without starting it."""
         return {}
 
-    def restore(self, lap: Lap) -> None:
-        """Make a saved lap the next one."""
+    def restore(self, plan: PassPlan) -> None:
+        """Make a saved pass the next one."""
 
-    def read(self, lap: Lap, skip: int) -> Iterator[Batch]:
-        """Start the lap. ``skip``, the batches to leave out, is 0 unless the source ``seeks``."""
+    def read(self, plan: PassPlan, skip: int) -> Iterator[Batch]:
+        """Start the pass. ``skip``, the batches to leave out, is 0 unless the source ``seeks``."""
         return self.batches()
 
     def length(self) -> Length:
@@ -91,7 +91,7 @@ class Source:
         return {}
 
     def disturbed(self) -> bool:
-        """Whether someone else has used the foreign object since this lap's first batch."""
+        """Whether someone else has used the foreign object since this pass's first batch."""
         return False
 
     def close(self) -> None:
@@ -138,11 +138,11 @@ _TRAITS = (
 )
 
 
-def check_order(name: str, lap: Lap, skip: int, checksum: int) -> None:
-    """Note how a lap begins, and warn if it began differently when it was saved."""
-    if skip and lap.get("checksum", checksum) != checksum:
+def check_order(name: str, plan: PassPlan, skip: int, checksum: int) -> None:
+    """Note how a pass begins, and warn if it began differently when it was saved."""
+    if skip and plan.get("checksum", checksum) != checksum:
         warn_of_other_order(name)
-    lap["checksum"] = checksum
+    plan["checksum"] = checksum
 
 
 def warn_of_other_order(name: str) -> None:

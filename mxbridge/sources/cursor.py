@@ -14,7 +14,7 @@ class CursorSource(Source):
     _left_at: Any = None
 
     def steps(self) -> Iterator[Batch]:
-        """Start the foreign object again, and give one lap."""
+        """Start the foreign object again, and give one pass."""
         raise NotImplementedError
 
     def place(self) -> Any:

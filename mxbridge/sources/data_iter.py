@@ -37,7 +37,7 @@ class DataIterSource(CursorSource):
         )
         self.continues = self._rolls_over
         self._snapshot: dict[str, Any] = {}
-        #: What gives this lap's batches; None until the class's own __iter__ has made it.
+        #: What gives this pass's batches; None until the class's own __iter__ has made it.
         self._items: Any = None if _iterates_apart(iterator) else iterator
         key = getattr(iterator, "default_bucket_key", None)
         if key is not None:
@@ -64,7 +64,7 @@ class DataIterSource(CursorSource):
         return getattr(iterator, "_mxbridge_lap", None), cursor and getattr(iterator, cursor)
 
     def disturbed(self) -> bool:
-        # Any changed attribute counts here, where a false alarm only starts the lap again.
+        # Any changed attribute counts here, where a false alarm only starts the pass again.
         now = attributes(self._iterator)
         return any(now.get(name) is not value for name, value in self._snapshot.items())
 
@@ -88,11 +88,11 @@ class DataIterSource(CursorSource):
         return getattr(self._iterator, count) if count else None
 
     def _claim(self) -> None:
-        """Mark the lap, so that other adapters notice it even where the cursor can't be seen."""
+        """Mark the pass, so that other adapters notice it even where the cursor can't be seen."""
         self._iterator._mxbridge_lap = object()
 
     def _reset(self) -> None:
-        self._end_lap()
+        self._end_pass()
         self._iterator.reset()
 
     def _next(self) -> Any:
@@ -102,10 +102,10 @@ class DataIterSource(CursorSource):
             # Some users' iterators define only next(), others only __next__.
             return next(self._items) if hasattr(self._items, "__next__") else self._items.next()
         except StopIteration:
-            self._end_lap()
+            self._end_pass()
             return None
 
-    def _end_lap(self) -> None:
+    def _end_pass(self) -> None:
         if self._items is not self._iterator:
             self._items = None
 

@@ -1,6 +1,6 @@
 """Deep500's samplers, which yield dicts and stay empty until ``reset()``.
 
-A lap has no known length, since their ``len()`` leaves out a short last batch.
+A pass has no known length, since their ``len()`` leaves out a short last batch.
 """
 
 from __future__ import annotations

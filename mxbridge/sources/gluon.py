@@ -11,7 +11,7 @@ from ..batch.record import Batch, unpack
 from ..fetch import stock_pool
 from ..fetch.fetcher import Fetcher
 from ..fetch.workers import Workers
-from .base import Lap, Length, Source, warn_of_other_order
+from .base import PassPlan, Length, Source, warn_of_other_order
 from .orders import StockOrder, order_of
 
 
@@ -42,15 +42,15 @@ class GluonSource(Source):
         self.bucket_keys = getattr(sampler, "bucket_keys", None)
         self.lockstep = getattr(sampler, "num_parts", 1) > 1
 
-    def next_lap(self) -> Lap:
-        return self._order.next_lap()
+    def plan_pass(self) -> PassPlan:
+        return self._order.plan_pass()
 
-    def restore(self, lap: Lap) -> None:
-        self._order.restore(lap)
+    def restore(self, plan: PassPlan) -> None:
+        self._order.restore(plan)
 
-    def read(self, lap: Lap, skip: int) -> Iterator[Batch]:
+    def read(self, plan: PassPlan, skip: int) -> Iterator[Batch]:
         loader = self._loader
-        # Planned for each lap, since a dataset's arrays may be replaced between epochs.
+        # Planned for each pass, since a dataset's arrays may be replaced between epochs.
         fetcher = Fetcher(loader._dataset, loader._batchify_fn)
         self.path, self.reason = fetcher.path, fetcher.reason
         self.batch_major = fetcher.stacks
@@ -59,14 +59,14 @@ class GluonSource(Source):
         begun = stock_pool.take_begun_pass(loader)
         if begun is not None and not skip:
             self.path, self.reason = "ordinary", "auto_reload=True had begun this pass"
-            lap["begun"] = True
+            plan["begun"] = True
             yield from (unpack(item) for item in begun)
             return
-        if skip and lap.get("begun"):
+        if skip and plan.get("begun"):
             warn_of_other_order("DataLoader with auto_reload=True")
         # Under rollover, the sampler's len() changes as soon as its pass begins.
         self._length = self._order.length()
-        yield from self._load(fetcher, self._order.start(lap, skip), lap, skip)
+        yield from self._load(fetcher, self._order.start(plan, skip), plan, skip)
         self._length = None
 
     def length(self) -> Length:
@@ -89,7 +89,9 @@ class GluonSource(Source):
         if self._workers is not None:
             self._workers.close()
 
-    def _load(self, fetcher: Fetcher, order: Iterator[Any], lap: Lap, skip: int) -> Iterator[Batch]:
+    def _load(
+        self, fetcher: Fetcher, order: Iterator[Any], plan: PassPlan, skip: int
+    ) -> Iterator[Batch]:
         loader = self._loader
         if loader._num_workers and not loader._thread_pool:
             stock_pool.rest(loader._worker_pool)
@@ -99,5 +101,5 @@ class GluonSource(Source):
             return stock_pool.in_threads(loader, fetcher, order)
         if self._workers is None or self._workers.closed:
             self._workers = Workers(loader._dataset, loader._batchify_fn, loader._num_workers)
-        seed = (lap["seed"], lap["number"])
+        seed = (plan["seed"], plan["number"])
         return self._workers.load(order, seed, skip, loader._prefetch, loader._timeout)

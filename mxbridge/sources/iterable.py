@@ -1,4 +1,4 @@
-"""Any iterable of batches. One that has ``reset()`` gets it each lap."""
+"""Any iterable of batches. One that has ``reset()`` gets it each pass."""
 
 from __future__ import annotations
 

@@ -7,7 +7,7 @@ import itertools
 from typing import Any, Callable, Hashable, Iterator, Mapping, Sequence
 
 from ..batch.record import Batch
-from .base import Lap, Length, Source, Stated
+from .base import PassPlan, Length, Source, Stated
 
 Opener = Callable[[Any], Source]
 
@@ -62,22 +62,24 @@ class MergedSource(Source):
         self.bucket_keys = parts[0].bucket_keys
         self.generated = frozenset(generated)
 
-    def next_lap(self) -> Lap:
-        laps = [part.next_lap() for part in self._parts]
+    def plan_pass(self) -> PassPlan:
+        plans = [part.plan_pass() for part in self._parts]
         # Samplers with one seed pair rows only in the same epoch. A look at one of the loaders, or
         # an error before the others had started, leaves that one ahead.
-        seeded = [lap for lap in laps if lap.keys() == {"seed", "number"}]
-        latest = dict(sorted((lap["seed"], lap["number"]) for lap in seeded))
-        laps = [{**lap, "number": latest[lap["seed"]]} if lap in seeded else lap for lap in laps]
-        return {"parts": laps} if any(laps) else {}
+        seeded = [plan for plan in plans if plan.keys() == {"seed", "number"}]
+        latest = dict(sorted((plan["seed"], plan["number"]) for plan in seeded))
+        plans = [
+            {**plan, "number": latest[plan["seed"]]} if plan in seeded else plan for plan in plans
+        ]
+        return {"parts": plans} if any(plans) else {}
 
-    def restore(self, lap: Lap) -> None:
-        for part, own in zip(self._parts, lap.get("parts", ())):
+    def restore(self, plan: PassPlan) -> None:
+        for part, own in zip(self._parts, plan.get("parts", ())):
             part.restore(own)
 
-    def read(self, lap: Lap, skip: int) -> Iterator[Batch]:
-        laps = lap.get("parts") or [{} for _ in self._parts]
-        readers = [part.read(own, skip) for part, own in zip(self._parts, laps)]
+    def read(self, plan: PassPlan, skip: int) -> Iterator[Batch]:
+        plans = plan.get("parts") or [{} for _ in self._parts]
+        readers = [part.read(own, skip) for part, own in zip(self._parts, plans)]
         for step in itertools.count(skip):
             found = [next(reader, None) for reader in readers]
             batches = [batch for batch in found if batch is not None]
@@ -94,7 +96,7 @@ class MergedSource(Source):
             yield self._combine(batches, step)
 
     def epochs(self) -> dict[str, int]:
-        """Also refuses like samplers in unlike epochs, which next_lap() couldn't reach."""
+        """Also refuses like samplers in unlike epochs, which plan_pass() couldn't reach."""
         found: dict[str, tuple[int, int]] = {}
         for number, part in enumerate(self._parts):
             for sampler, epoch in part.epochs().items():

@@ -11,7 +11,7 @@ import numpy as np
 from mxnet.gluon.data import BatchSampler, RandomSampler, SequentialSampler
 
 from ..samplers.base import SeededSampler
-from .base import Lap, Length, check_order
+from .base import PassPlan, Length, check_order
 
 
 def order_of(sampler: Any) -> Order:
@@ -21,13 +21,13 @@ def order_of(sampler: Any) -> Order:
 
 
 class Order:
-    """Any batch sampler. It repeats a lap if its only randomness is NumPy's global generator."""
+    """Any batch sampler. It repeats a pass if its only randomness is NumPy's global generator."""
 
     def __init__(self, sampler: Any) -> None:
         self._sampler = sampler
         # Taken from the global generator without a draw, which would change the loader's order.
         self._seed = zlib.crc32(repr(_save_random_state()).encode())
-        # A sampler that draws nothing leaves that generator as it is, so the count of laps is kept
+        # A sampler that draws nothing leaves that generator as it is, so the count of passes is kept
         # with the sampler, or each new adapter's workers would repeat the last one's draws.
         shuffles = type(getattr(sampler, "_sampler", None)) is RandomSampler
         kept = {} if shuffles else getattr(sampler, "__dict__", {})
@@ -38,20 +38,20 @@ class Order:
             self.batch_size = max(map(len, sampler), default=None)
         self.total_rows: int | None = None
 
-    def next_lap(self) -> Lap:
-        lap: Lap = {"seed": self._seed, "number": self._laps["next"]}
+    def plan_pass(self) -> PassPlan:
+        plan: PassPlan = {"seed": self._seed, "number": self._laps["next"]}
         if self._draws:
-            lap["numpy"] = _save_random_state()
-        return lap
+            plan["numpy"] = _save_random_state()
+        return plan
 
-    def restore(self, lap: Lap) -> None:
-        self._seed = lap["seed"]
-        if "numpy" in lap:
-            _load_random_state(lap["numpy"])
+    def restore(self, plan: PassPlan) -> None:
+        self._seed = plan["seed"]
+        if "numpy" in plan:
+            _load_random_state(plan["numpy"])
 
-    def start(self, lap: Lap, skip: int) -> Iterator[Any]:
-        self._laps["next"] = lap["number"] + 1
-        return self._indices(lap, skip)
+    def start(self, plan: PassPlan, skip: int) -> Iterator[Any]:
+        self._laps["next"] = plan["number"] + 1
+        return self._indices(plan, skip)
 
     def length(self) -> Length:
         try:
@@ -68,11 +68,11 @@ class Order:
     def epochs(self) -> dict[str, int]:
         return {}
 
-    def _indices(self, lap: Lap, skip: int) -> Iterator[Any]:
+    def _indices(self, plan: PassPlan, skip: int) -> Iterator[Any]:
         batches = iter(self._sampler)
         first = list(itertools.islice(batches, 1))
         checksum = zlib.crc32(" ".join(str(index) for batch in first for index in batch).encode())
-        check_order(type(self._sampler).__name__, lap, skip, checksum)
+        check_order(type(self._sampler).__name__, plan, skip, checksum)
         return itertools.islice(itertools.chain(first, batches), skip, None)
 
 
@@ -89,12 +89,12 @@ class StockOrder(Order):
         ):
             self.total_rows = len(self._inner)
 
-    def next_lap(self) -> Lap:
-        return {**super().next_lap(), "rollover": [int(index) for index in self._sampler._prev]}
+    def plan_pass(self) -> PassPlan:
+        return {**super().plan_pass(), "rollover": [int(index) for index in self._sampler._prev]}
 
-    def restore(self, lap: Lap) -> None:
-        super().restore(lap)
-        self._sampler._prev = list(lap["rollover"])
+    def restore(self, plan: PassPlan) -> None:
+        super().restore(plan)
+        self._sampler._prev = list(plan["rollover"])
 
     def length(self) -> Length:
         batches = super().length().batches
@@ -108,7 +108,7 @@ class StockOrder(Order):
             "sampler last_batch": self._sampler._last_batch,
         }
 
-    def _indices(self, lap: Lap, skip: int) -> Iterator[Any]:
+    def _indices(self, plan: PassPlan, skip: int) -> Iterator[Any]:
         policy, size = self._sampler._last_batch, self._sampler._batch_size
         order: Any
         if policy in ("keep", "discard") and type(self._inner) is RandomSampler:
@@ -118,7 +118,7 @@ class StockOrder(Order):
             first = getattr(self._inner, "_start", 0)
             order = range(first, first + len(self._inner))
         else:
-            return super()._indices(lap, skip)
+            return super()._indices(plan, skip)
         stop = len(order) - (len(order) % size if policy == "discard" else 0)
         return (order[start : start + size] for start in range(skip * size, stop, size))
 
@@ -132,11 +132,11 @@ class SeededOrder(Order):
 
     _next_epoch: _Epoch | None = None
 
-    def next_lap(self) -> Lap:
+    def plan_pass(self) -> PassPlan:
         return {"seed": int(self._sampler.seed), "number": int(self._sampler.epoch)}
 
-    def restore(self, lap: Lap) -> None:
-        self._sampler.epoch = lap["number"]
+    def restore(self, plan: PassPlan) -> None:
+        self._sampler.epoch = plan["number"]
 
     def disturbed(self) -> bool:
         epoch, expected = self._sampler.epoch, self._next_epoch
@@ -158,12 +158,12 @@ class SeededOrder(Order):
             return {}
         return {repr(self._sampler.identity()): self._next_epoch - 1}
 
-    def move_past(self, lap: Lap) -> None:
-        self._sampler.epoch = self._next_epoch = _Epoch(lap["number"] + 1)
+    def move_past(self, plan: PassPlan) -> None:
+        self._sampler.epoch = self._next_epoch = _Epoch(plan["number"] + 1)
 
-    def _indices(self, lap: Lap, skip: int) -> Iterator[Any]:
-        self.move_past(lap)
-        return iter(self._sampler.batches(lap["number"], skip))
+    def _indices(self, plan: PassPlan, skip: int) -> Iterator[Any]:
+        self.move_past(plan)
+        return iter(self._sampler.batches(plan["number"], skip))
 
 
 def _save_random_state() -> dict[str, Any]:

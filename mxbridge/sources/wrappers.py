@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any, Iterator, Sequence
 
 from ..batch.record import Batch, join
-from .base import Lap, Length, Source, Stated
+from .base import PassPlan, Length, Source, Stated
 from .merged import MergedSource
 from .orders import SeededOrder
 
@@ -55,7 +55,7 @@ class ResizedSource(_Around):
         for _ in range(self._resize_iter.size):
             batch = next(self._batches, None)
             if batch is None:
-                self._batches = self._follow(self._inner.read(self._inner.next_lap(), 0))
+                self._batches = self._follow(self._inner.read(self._inner.plan_pass(), 0))
                 batch = next(self._batches, None)
             if batch is None:
                 return
@@ -82,12 +82,12 @@ class PrefetchedSource(MergedSource):
         self.name = "PrefetchingIter"
         self.prefetch = 1
 
-    def read(self, lap: Lap, skip: int) -> Iterator[Batch]:
+    def read(self, plan: PassPlan, skip: int) -> Iterator[Batch]:
         # Its threads each read one batch and then wait. One that met an error has ended.
         for ready, thread in zip(self._outer.data_ready, self._outer.prefetch_threads):
             while thread.is_alive() and not ready.wait(0.05):
                 pass
-        return super().read(lap, skip)
+        return super().read(plan, skip)
 
 
 class SeededSource(_Around):
@@ -97,14 +97,14 @@ class SeededSource(_Around):
         super().__init__(inner)
         self._order = SeededOrder(sampler)
 
-    def next_lap(self) -> Lap:
-        return self._order.next_lap()
+    def plan_pass(self) -> PassPlan:
+        return self._order.plan_pass()
 
-    def read(self, lap: Lap, skip: int) -> Iterator[Batch]:
-        self._order.restore(lap)
+    def read(self, plan: PassPlan, skip: int) -> Iterator[Batch]:
+        self._order.restore(plan)
         for number, batch in enumerate(self._follow(self._inner.read({}, 0))):
             if not number:  # Only now has the loader surely taken its epoch.
-                self._order.move_past(lap)
+                self._order.move_past(plan)
             yield batch
 
     def epochs(self) -> dict[str, int]:
@@ -128,15 +128,15 @@ class CountedSource(_Around):
         self._num_samples = num_samples
         self.endless = False
 
-    def next_lap(self) -> Lap:
-        return self._inner.next_lap()
+    def plan_pass(self) -> PassPlan:
+        return self._inner.plan_pass()
 
-    def restore(self, lap: Lap) -> None:
-        self._inner.restore(lap)
+    def restore(self, plan: PassPlan) -> None:
+        self._inner.restore(plan)
 
-    def read(self, lap: Lap, skip: int) -> Iterator[Batch]:
+    def read(self, plan: PassPlan, skip: int) -> Iterator[Batch]:
         left = self._num_samples
-        for batch in self._follow(self._inner.read(lap, 0)):
+        for batch in self._follow(self._inner.read(plan, 0)):
             if not left:
                 raise self._miscounted("a whole batch beyond that")
             rows = batch.rows or self.count_rows(batch.names, batch.arrays)

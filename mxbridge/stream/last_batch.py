@@ -113,8 +113,8 @@ class LastBatch:
 
     def _recut(self, held: Batch, short: Batch, cut: int) -> Iterator[Batch]:
         # To resume between the two, read both again and pass over the first.
-        lap, offset, _ = held.after
-        yield self._joined([(held, 0, cut)], (lap, offset - 1, 1))
+        plan, offset, _ = held.after
+        yield self._joined([(held, 0, cut)], (plan, offset - 1, 1))
         yield self._joined([(held, cut, held.rows), (short, 0, short.rows)], short.after)
 
     def _alike(self, first: Batch, second: Batch) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Iterator
 
 from ..batch.record import Batch, join
-from ..sources.base import Lap, Length
+from ..sources.base import PassPlan, Length
 from ..sources.cursor import CursorSource
 from . import state
 from .state import Position
@@ -34,24 +34,24 @@ class AdapterSource(CursorSource):
         one_to_one = stream.options.num_batches is None and not pipeline.last_batch.lends
         self.seeks = pipeline.source.seeks and one_to_one
 
-    def next_lap(self) -> Lap:
+    def plan_pass(self) -> PassPlan:
         if not self.seeks:
             return {}
         self._stream.reset()
         place, source = self._stream.position.place, self._pipeline.source
-        return source.next_lap() if place is None or source.disturbed() else place[0]
+        return source.plan_pass() if place is None or source.disturbed() else place[0]
 
-    def restore(self, lap: Lap) -> None:
+    def restore(self, plan: PassPlan) -> None:
         if self.seeks:
             self._stream.seek(Position(self._stream.position.epoch, 0, None))
-            self._pipeline.source.restore(lap)
+            self._pipeline.source.restore(plan)
 
-    def read(self, lap: Lap, skip: int) -> Iterator[Batch]:
+    def read(self, plan: PassPlan, skip: int) -> Iterator[Batch]:
         stream = self._stream
         stream.reset()
         place = stream.position.place
-        if self.seeks and (place is None or place[0] != lap):
-            stream.seek(Position(stream.position.epoch, skip, (lap, skip, 0)))
+        if self.seeks and (place is None or place[0] != plan):
+            stream.seek(Position(stream.position.epoch, skip, (plan, skip, 0)))
         return self.batches()
 
     def steps(self) -> Iterator[Batch]:

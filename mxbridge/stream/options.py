@@ -1,4 +1,4 @@
-"""What a face asks of its stream, checked before any data is read."""
+"""What an adapter asks of its stream, checked before any data is read."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The way of one batch from its source to the consumer, started at any place in a lap."""
+"""The way of one batch from its source to the consumer, started at any place in a pass."""
 
 from __future__ import annotations
 
@@ -10,17 +10,17 @@ import numpy as np
 
 from ..batch import arrays
 from ..batch.record import Batch
-from ..sources.base import Lap, Length, Source, check_order
+from ..sources.base import PassPlan, Length, Source, check_order
 from .fields import Fields, stated_layouts
 from .last_batch import LastBatch
 from .options import Options
 
-#: A lap, the source's batches to pass over, and then the consumer's batches to pass over.
-Place = Tuple[Lap, int, int]
+#: A pass, the source's batches to pass over, and then the consumer's batches to pass over.
+Place = Tuple[PassPlan, int, int]
 
 
 class Pipeline:
-    """Reads the first batch for its shapes, and keeps that lap open to be served first.
+    """Reads the first batch for its shapes, and keeps that pass open to be served first.
 
     Throwing the batch away would change a shuffle, corrupt a rollover and eat into a generator.
     """
@@ -35,13 +35,13 @@ class Pipeline:
             )
         if options.layout is not None:
             source.state_layouts(stated_layouts(options))
-        lap = source.next_lap()
-        raws = source.read(lap, 0)
+        plan = source.plan_pass()
+        raws = source.read(plan, 0)
         raw = next(raws, None)
         if raw is None:
             raise self._empty()
         self.fields = Fields(source, raw, options)
-        batches = self._prepare(itertools.chain(iter([raw]), raws), lap, 0)
+        batches = self._prepare(itertools.chain(iter([raw]), raws), plan, 0)
         first = next(batches, None)
         if first is None:
             raise self._empty()
@@ -58,20 +58,20 @@ class Pipeline:
             arrays.with_length(self.fields.widest.get(name, own), axis, self.last_batch.size)
             for name, own, axis in zip(first.names, first.shapes, self.fields.axes)
         ]
-        self.first_lap = lap
+        self.first_plan = plan
         self._opening: tuple[list[Batch], Iterator[Batch]] | None = [first], batches
 
     def forget_opening(self) -> None:
-        """From now on, a lap can't be served from what the constructor began."""
+        """From now on, a pass can't be served from what the constructor began."""
         self._opening = None
 
     def run(self, place: Place) -> Iterator[Batch]:
-        """Batches from ``place`` to the lap's end; under ``num_batches``, lap after lap."""
-        lap, offset, skip = place
+        """Batches from ``place`` to the pass's end; under ``num_batches``, pass after pass."""
+        plan, offset, skip = place
         while True:
             empty = not offset and not skip
             for batch in itertools.islice(
-                self.last_batch.apply(self._lap(lap, offset)), skip, None
+                self.last_batch.apply(self._pass(plan, offset)), skip, None
             ):
                 empty = False
                 yield batch
@@ -79,25 +79,25 @@ class Pipeline:
                 raise self._empty()
             if not self._endless:
                 return
-            lap, offset, skip = self.source.next_lap(), 0, 0
+            plan, offset, skip = self.source.plan_pass(), 0, 0
 
     def count(self) -> int | None:
-        """The batches in the current lap, if the source says enough."""
+        """The batches in the current pass, if the source says enough."""
         length = self.source.length()
         return self.last_batch.count(length if self._counts_rows else Length(length.batches))
 
-    def _lap(self, lap: Lap, offset: int) -> Iterator[Batch]:
+    def _pass(self, plan: PassPlan, offset: int) -> Iterator[Batch]:
         source = self.source
-        # A source with nothing to restore is best replayed from the lap that is open already.
-        reusable = lap is self.first_lap or lap.keys() <= {"checksum"}
+        # A source with nothing to restore is best replayed from the pass that is open already.
+        reusable = plan is self.first_plan or plan.keys() <= {"checksum"}
         if self._opening is not None and reusable and not (offset and source.seeks):
             if not source.seeks:
-                check_order(source.name, lap, offset, self.first_lap["checksum"])
+                check_order(source.name, plan, offset, self.first_plan["checksum"])
             return self._replay(self._reopen(*self._opening), offset)
         self.forget_opening()
         if source.seeks:
-            return self._prepare(source.read(lap, offset), lap, offset)
-        return self._replay(self._prepare(source.read(lap, 0), lap, 0, offset), offset)
+            return self._prepare(source.read(plan, offset), plan, offset)
+        return self._replay(self._prepare(source.read(plan, 0), plan, 0, offset), offset)
 
     def _reopen(self, begun: list[Batch], rest: Iterator[Batch]) -> Iterator[Batch]:
         number = 0
@@ -114,7 +114,7 @@ class Pipeline:
     def _replay(self, batches: Iterator[Batch], offset: int) -> Iterator[Batch]:
         if offset:
             self.forget_opening()
-            # A source that goes on from lap to lap has laps of several lengths.
+            # A source that goes on from pass to pass has passes of several lengths.
             if not any(batch.after[1] >= offset for batch in batches) and not self.source.continues:
                 raise ValueError(
                     f"the state was saved after {offset} batches, but this {self.source.name} has "
@@ -123,7 +123,7 @@ class Pipeline:
         return batches
 
     def _prepare(
-        self, raws: Iterator[Batch], lap: Lap, offset: int, replayed: int = 0
+        self, raws: Iterator[Batch], plan: PassPlan, offset: int, replayed: int = 0
     ) -> Iterator[Batch]:
         unchecked = not self.source.seeks
         for raw in raws:
@@ -132,10 +132,10 @@ class Pipeline:
             if batch.rows:
                 if unchecked:
                     check_order(
-                        self.source.name, lap, replayed, _checksum(batch, self.fields.generated)
+                        self.source.name, plan, replayed, _checksum(batch, self.fields.generated)
                     )
                     unchecked = False
-                batch.after = lap, offset, 0
+                batch.after = plan, offset, 0
                 yield batch
 
     def _empty(self) -> ValueError:

@@ -19,19 +19,19 @@ class Position:
     epoch: int
     #: Batches delivered in this epoch.
     step: int
-    #: None at the start of a lap that hasn't begun.
+    #: None at the start of a pass that hasn't begun.
     place: Place | None
 
 
 def dump(position: Position, pipeline: Pipeline, options: Options) -> dict[str, Any]:
-    lap, offset, skip = position.place or (pipeline.source.next_lap(), 0, 0)
+    plan, offset, skip = position.place or (pipeline.source.plan_pass(), 0, 0)
     return _as_json(
         {
             "version": VERSION,
             "epoch": position.epoch,
             "step": position.step,
             "settings": settings(pipeline, options, skip),
-            "lap": lap,
+            "lap": plan,
             "offset": offset,
             "skip": skip,
         }
@@ -62,7 +62,7 @@ def parse(state: Any, pipeline: Pipeline, options: Options) -> Position:
             f"the state is from other data or settings: {'; '.join(differences)}. Load it into an "
             "adapter made as the one that saved it, or start without it."
         )
-    if not pipeline.source.next_lap().keys() <= state["lap"].keys():
+    if not pipeline.source.plan_pass().keys() <= state["lap"].keys():
         raise _foreign(state)
     place = _as_json(state["lap"]), state["offset"], state["skip"]
     return Position(state["epoch"], state["step"], place)

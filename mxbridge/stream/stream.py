@@ -61,7 +61,7 @@ class Stream:
         self._left_at: float | None = None
         try:
             self.pipeline = Pipeline(source, options)
-            self.position = Position(0, 0, (self.pipeline.first_lap, 0, 0))
+            self.position = Position(0, 0, (self.pipeline.first_plan, 0, 0))
             self._prefetch = max(options.prefetch, source.prefetch)
             self._look_or_raise()
         except BaseException:
@@ -127,7 +127,7 @@ class Stream:
         self.seek(position)
         self._owes_end = False
         assert position.place is not None
-        # At a lap's start there is no earlier first batch to compare with.
+        # At a pass's start there is no earlier first batch to compare with.
         if source.continues and position.epoch and not position.place[1]:
             warn_of_other_order(source.name)
         source.restore(position.place[0])
@@ -172,7 +172,7 @@ class Stream:
         position = self.position
         try:
             if self._batches is None:
-                position.place = position.place or (self.pipeline.source.next_lap(), 0, 0)
+                position.place = position.place or (self.pipeline.source.plan_pass(), 0, 0)
                 self._batches = self.pipeline.run(position.place)
             self._ahead = next(self._batches)
         except StopIteration:
@@ -213,7 +213,7 @@ class Stream:
             self.pipeline.forget_opening()
             if self.options.progress:
                 running.bar = progress_bar(old.epoch, old.step, self.count())
-            # A lap's first batch is read in the caller's thread, which draws the shuffle and forks.
+            # A pass's first batch is read in the caller's thread, which draws the shuffle and forks.
             if self._prefetch and self._batches is not None:
                 running.thread = running.thread or Prefetcher()
                 if not running.thread.reading:

@@ -15,8 +15,8 @@ from .files import Filter, Stamp, find, import_h5py, load_filters, open_file
 GZIP, SHUFFLE = 1, 2
 
 _WIDER = {"int16": "int32", "uint16": "int32", "uint32": "int64", "uint64": "int64"}
-# Below this, a call into h5py costs more than decompressing. Above, one band would be a burden.
-_LEAST_BAND_BYTES, _MOST_BAND_BYTES = 8 << 10, 64 << 20
+# Below this, a call into h5py costs more than decompressing. Above, one slab would be a burden.
+_LEAST_SLAB_BYTES, _MOST_SLAB_BYTES = 8 << 10, 64 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,8 +34,8 @@ class Column:
     addresses: np.ndarray | None
     filters: set[Filter]
     #: How many neighbouring rows to read and cache together; 0 if single rows come cheap.
-    band: int
-    #: Whether :func:`inflate` can read a band, and its chunks are large enough to gain by it.
+    slab: int
+    #: Whether :func:`inflate` can read a slab, and its chunks are large enough to gain by it.
     inflatable: bool
 
     def __str__(self) -> str:
@@ -71,7 +71,7 @@ def _describe(array: Any, path: str, key: str) -> Column:
     stamps: list[Stamp] = []
     filters: set[Filter] = set()
     codes = [code for code, _ in _filters(array)]
-    addresses, band = None if codes else _addresses(array), 0
+    addresses, slab = None if codes else _addresses(array), 0
     for source in _sources(array):
         name = source.file.filename
         if source.file.mode != "r":
@@ -84,21 +84,21 @@ def _describe(array: Any, path: str, key: str) -> Column:
         filters.update(used := _filters(source))
         # Without a map, a row that is split over several chunks costs a read for each of them.
         if used or (addresses is None and source.chunks and source.chunks[1:] != source.shape[1:]):
-            band = max(band, source.chunks[0])
+            slab = max(slab, source.chunks[0])
     load_filters(filters, where)
-    if band:
+    if slab:
         row_bytes = max(1, math.prod(shape[1:]) * _widened(stored).itemsize)
-        band *= math.ceil(_LEAST_BAND_BYTES / (band * row_bytes))
-        band = max(1, min(band, _MOST_BAND_BYTES // row_bytes))
+        slab *= math.ceil(_LEAST_SLAB_BYTES / (slab * row_bytes))
+        slab = max(1, min(slab, _MOST_SLAB_BYTES // row_bytes))
     files = tuple(dict.fromkeys([*stamps, Stamp.of(path)]))
     chunk = array.chunks or shape
     inflatable = (
         codes in ([GZIP], [SHUFFLE, GZIP])
         and _plain(array)
-        and band % chunk[0] == 0
-        and math.prod(chunk) * stored.itemsize >= 2 * _LEAST_BAND_BYTES
+        and slab % chunk[0] == 0
+        and math.prod(chunk) * stored.itemsize >= 2 * _LEAST_SLAB_BYTES
     )
-    return Column(path, key, shape, stored, files, chunk, addresses, filters, band, inflatable)
+    return Column(path, key, shape, stored, files, chunk, addresses, filters, slab, inflatable)
 
 
 def _widened(dtype: np.dtype) -> np.dtype:

@@ -12,7 +12,7 @@ from mxnet.gluon.data import Dataset
 
 from ...batch import host
 from ...samplers.base import whole
-from .bands import groups, plan
+from .cache import groups, plan
 from .column import Column, describe
 from .reader import Reader
 

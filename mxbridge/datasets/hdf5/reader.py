@@ -10,7 +10,7 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from .bands import Bands
+from .cache import SlabCache
 from .column import Column
 from .files import load_filters, open_file
 
@@ -30,9 +30,9 @@ class Reader:
         # A list of files may be longer than the process may hold open.
         most = os.sysconf("SC_OPEN_MAX") // 4 if hasattr(os, "sysconf") else 128
         self._open = functools.lru_cache(max(most, 16))(_open)
-        self._bands: dict[Column, Bands] = {}
+        self._caches: dict[Column, SlabCache] = {}
         for field, count in zip(fields, slots):
-            self._bands.update(dict.fromkeys(field, Bands(field, count)))
+            self._caches.update(dict.fromkeys(field, SlabCache(field, count)))
         self._cache_bytes = cache_bytes
         self._fresh = self._waste = 0
 
@@ -42,9 +42,9 @@ class Reader:
             stamp.check()
         try:
             source = self._open(column)
-            if column.band:
+            if column.slab:
                 # In two steps, since another thread may reset the count during the read.
-                loaded = self._bands[column].read(source, column, rows, out)
+                loaded = self._caches[column].read(source, column, rows, out)
                 self._fresh += loaded
             elif column.addresses is None:
                 _select(source, rows, out)
@@ -77,7 +77,7 @@ def _open(column: Column) -> Any:
         # A spawned process has yet to load the plugins.
         load_filters(column.filters, str(column))
         # With no room for it, HDF5 reads an uncompressed chunk in as many pieces as it has rows.
-        return open_file(column.path, bool(column.band) and not column.filters)[column.key]
+        return open_file(column.path, bool(column.slab) and not column.filters)[column.key]
     with open(column.stamps[0].path, "rb") as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 

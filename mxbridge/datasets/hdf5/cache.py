@@ -1,4 +1,4 @@
-"""A bounded cache of bands: runs of rows that lie in the same chunks and are read together."""
+"""A bounded cache of slabs: runs of rows that lie in the same chunks and are read together."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _PLAIN_BLOCK_BYTES = 1 << 20
 
 
 class Plan(NamedTuple):
-    """The block shuffle that suits some files, and each key's share of the cache, in bands."""
+    """The block shuffle that suits some files, and each key's share of the cache, in slabs."""
 
     block_size: int
     buffer_blocks: int
@@ -26,23 +26,23 @@ class Plan(NamedTuple):
 
 
 def plan(fields: Sequence[Sequence[Column]], starts: Sequence[int], cache_bytes: int) -> Plan:
-    """Blocks that follow the largest bands, and as many of them as the cache can hold."""
-    bands = [max(column.band for column in field) for field in fields]
-    sizes = [band * field[0].row_bytes for band, field in zip(bands, fields)]
+    """Blocks that follow the largest slabs, and as many of them as the cache can hold."""
+    slabs = [max(column.slab for column in field) for field in fields]
+    sizes = [slab * field[0].row_bytes for slab, field in zip(slabs, fields)]
     if not max(sizes):
         row_bytes = max(1, sum(field[0].row_bytes for field in fields))
         return Plan(max(1, _PLAIN_BLOCK_BYTES // row_bytes), _MOST_BUFFER_BLOCKS, [1] * len(fields))
-    block = bands[sizes.index(max(sizes))]
+    block = slabs[sizes.index(max(sizes))]
 
     def touched(column: Column, start: int, most: int) -> int:
-        if not column.band:
+        if not column.slab:
             return 0
-        band = most - most % column.band
-        return -(-block // band) + bool(block % band or start % band)
+        slab = most - most % column.slab
+        return -(-block // slab) + bool(block % slab or start % slab)
 
     needs = [
         max(touched(column, start, most) for column, start in zip(field, starts))
-        for field, most in zip(fields, bands)
+        for field, most in zip(fields, slabs)
     ]
     block_bytes = sum(need * size for need, size in zip(needs, sizes))
     return Plan(
@@ -52,32 +52,32 @@ def plan(fields: Sequence[Sequence[Column]], starts: Sequence[int], cache_bytes:
     )
 
 
-class Bands:
-    """One key's latest bands, in the slots of one array, so that one take() gathers a batch."""
+class SlabCache:
+    """One key's latest slabs, in the slots of one array, so that one take() gathers a batch."""
 
     def __init__(self, field: Sequence[Column], slots: int) -> None:
-        self._rows = max(column.band for column in field)
-        counts = {c: -(-c.shape[0] // self._band(c)) for c in field if c.band}
+        self._rows = max(column.slab for column in field)
+        counts = {c: -(-c.shape[0] // self._slab(c)) for c in field if c.slab}
         slots = min(slots, sum(counts.values()))
         self._pool = np.empty((slots * self._rows, *field[0].shape[1:]), field[0].dtype)
-        #: Each band's slot, or -1.
+        #: Each slab's slot, or -1.
         self._slots = {column: np.full(count, -1, np.int64) for column, count in counts.items()}
         self._owners: dict[int, tuple[Column, int]] = {}
         self._last_used, self._clock = np.zeros(slots, np.int64), 0
         self._lock = threading.Lock()
 
     def read(self, array: Any, column: Column, rows: np.ndarray, out: np.ndarray) -> int:
-        """Fill ``out``, loading each band at most once. Returns the bytes loaded."""
-        size = self._band(column)
+        """Fill ``out``, loading each slab at most once. Returns the bytes loaded."""
+        size = self._slab(column)
         numbers = rows // size
         within = rows - numbers * size
 
         def load(slot: int, number: int, places: np.ndarray) -> int:
-            band = self._pool[slot * self._rows :][: min(size, column.shape[0] - number * size)]
-            _fill(array, column, number * size, band)
-            out[places] = band.take(within[places], 0)
+            slab = self._pool[slot * self._rows :][: min(size, column.shape[0] - number * size)]
+            _fill(array, column, number * size, slab)
+            out[places] = slab.take(within[places], 0)
             self._slots[column][number] = slot
-            return band.nbytes
+            return slab.nbytes
 
         with self._lock:
             slots = self._slots[column][numbers]
@@ -101,12 +101,12 @@ class Bands:
                     loaded += sum(map(load, *arguments))
         return loaded
 
-    def _band(self, column: Column) -> int:
+    def _slab(self, column: Column) -> int:
         """Files with smaller chunks fill a slot with several."""
-        return self._rows - self._rows % column.band
+        return self._rows - self._rows % column.slab
 
     def _claim(self, column: Column, number: int) -> int:
-        """Empty the slot that has gone unused the longest, for another band."""
+        """Empty the slot that has gone unused the longest, for another slab."""
         slot = int(self._last_used.argmin())
         if owner := self._owners.get(slot):
             self._slots[owner[0]][owner[1]] = -1
@@ -115,15 +115,15 @@ class Bands:
         return slot
 
 
-def _fill(array: Any, column: Column, first: int, band: np.ndarray) -> None:
-    if column.inflatable and inflate(array, column, first, band):
+def _fill(array: Any, column: Column, first: int, slab: np.ndarray) -> None:
+    if column.inflatable and inflate(array, column, first, slab):
         return
-    rows = slice(first, first + len(band))
-    if array.dtype == band.dtype and band.size:
-        array.read_direct(band, rows)
+    rows = slice(first, first + len(slab))
+    if array.dtype == slab.dtype and slab.size:
+        array.read_direct(slab, rows)
     else:
         # HDF5's own conversion would clip a uint64 that doesn't fit.
-        band[...] = array[rows]
+        slab[...] = array[rows]
 
 
 def groups(labels: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
