@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import math
+import numbers
 from typing import Any
 
 import numpy as np
-from mxnet import nd
+from mxnet import cpu, nd
 
 from . import arrays, host
 
 _WIDER = {"i2": "int32", "u2": "int32", "u4": "int64", "u8": "int64"}
+
+
+def widened(dtype: np.dtype) -> np.dtype:
+    """The nearest type that MXNet has to a type of real numbers."""
+    return np.dtype(_WIDER.get(dtype.str[1:], dtype.name if dtype.itemsize <= 8 else "float64"))
 
 
 def checked_dtype(dtype: Any) -> np.dtype:
@@ -28,11 +34,11 @@ def to_ndarray(
 ) -> tuple[nd.NDArray, tuple[int, ...]]:
     """``value`` as an NDArray that nothing will overwrite, with its shape.
 
-    ``owned`` says that the source is done with an NDArray, so it needs no copy.
+    ``owned`` says that the source is done with the array, so it needs no copy if MXNet holds it.
     """
     if type(value) is np.ndarray:
         if dtype is None or dtype == value.dtype:
-            owner = host.owner(value)
+            owner = host.owner(value) if owned else None
             if owner is None and host.holds(value):
                 owner = host.owner(host.duplicate(value))
             if owner is not None:
@@ -46,9 +52,11 @@ def to_ndarray(
     else:
         value = to_numpy(name, value)
     check_shape(name, value.shape)
+    if value.dtype.kind == "O" and all(isinstance(each, numbers.Real) for each in value.flat):
+        value = np.array(value.tolist())
     target = _target(name, value, dtype)
     if not value.size:
-        return nd.NDArray(None), value.shape
+        return nd.empty(value.shape, cpu(), target), value.shape
     return host.owner(cast(name, value, host.empty(value.shape, target))), value.shape
 
 
@@ -87,7 +95,7 @@ def cast(name: object, values: np.ndarray, out: np.ndarray) -> np.ndarray:
     if changed.any():
         at = tuple(np.argwhere(changed)[0])
         was, now = values[at].item(), out[at].item()
-        exact = _WIDER.get(source.str[1:], source.name)
+        exact = widened(source).name
         advice = f"Keep it exact with dtype={{{name!r}: {exact!r}}}."
         if source.kind == "u" and was >= 2**63:
             advice = "MXNet has no integer that large: renumber the values in the source."
@@ -112,10 +120,17 @@ def _always_exact(values: np.ndarray, target: np.dtype) -> bool:
 def _target(name: object, values: np.ndarray, dtype: np.dtype | None) -> np.dtype:
     source = values.dtype
     if source.kind in "biuf":
-        if dtype is not None:
-            return dtype
-        return np.dtype(_WIDER.get(source.str[1:], source.name if source.itemsize <= 8 else "f8"))
-    example = values.flat[0] if values.size else None
+        return widened(source) if dtype is None else dtype
+    odd = (each for each in enumerate(values.flat) if not isinstance(each[1], numbers.Real))
+    place, example = next(odd, (0, None))
+    if example is None and values.size:
+        row = (
+            f" in row {np.unravel_index(place, values.shape)[0]} of a batch" if values.ndim else ""
+        )
+        raise TypeError(
+            f"field {name!r} holds None (NoneType){row}, but MXNet takes only real numbers. Give "
+            "that sample a value, or leave it out of the dataset."
+        )
     if source.kind == "O" and isinstance(example, (list, tuple, np.ndarray, nd.NDArray)):
         raise _ragged(name, "an array of objects")
     what = "strings" if isinstance(example, (str, bytes)) else f"{type(example).__name__} values"

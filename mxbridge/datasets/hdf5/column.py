@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import math
 import os
+import warnings
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Iterator
 
 import numpy as np
 
-from .files import Filter, Stamp, find, import_h5py, load_filters, open_file
+from ...batch.casting import widened
+from .files import Filter, Stamp, find, import_h5py, load_filters, naming, open_file
 
 GZIP, SHUFFLE = 1, 2
 
-_WIDER = {"int16": "int32", "uint16": "int32", "uint32": "int64", "uint64": "int64"}
 # Below this, a call into h5py costs more than decompressing. Above, one slab would be a burden.
 _LEAST_SLAB_BYTES, _MOST_SLAB_BYTES = 8 << 10, 64 << 20
 
@@ -26,6 +26,8 @@ class Column:
     shape: tuple[int, ...]
     #: The type in the file.
     stored: np.dtype
+    #: The type in a batch.
+    dtype: np.dtype
     #: Every file that a read relies on. The first holds the array.
     stamps: tuple[Stamp, ...]
     #: The shape of a chunk, which for a contiguous array is the array's.
@@ -41,10 +43,6 @@ class Column:
     def __str__(self) -> str:
         return f"{self.key!r} in {self.path}"
 
-    @cached_property
-    def dtype(self) -> np.dtype:
-        return _widened(self.stored)
-
     @property
     def row_bytes(self) -> int:
         return math.prod(self.shape[1:]) * self.dtype.itemsize
@@ -52,7 +50,7 @@ class Column:
 
 def describe(path: str, keys: list[str]) -> list[Column]:
     """The named arrays of a file, checked to be readable and equally long."""
-    with open_file(path) as file:
+    with open_file(path) as file, naming(path):
         columns = [_describe(find(file, key), path, key) for key in keys]
     for column in columns:
         if column.shape[0] != columns[0].shape[0]:
@@ -67,6 +65,7 @@ def describe(path: str, keys: list[str]) -> list[Column]:
 def _describe(array: Any, path: str, key: str) -> Column:
     where = f"{key!r} in {path}"
     _check_contents(array, where)
+    _warn_if_packed(array, where)
     shape, stored = array.shape + array.dtype.shape, array.dtype.base
     stamps: list[Stamp] = []
     filters: set[Filter] = set()
@@ -87,7 +86,7 @@ def _describe(array: Any, path: str, key: str) -> Column:
             slab = max(slab, source.chunks[0])
     load_filters(filters, where)
     if slab:
-        row_bytes = max(1, math.prod(shape[1:]) * _widened(stored).itemsize)
+        row_bytes = max(1, math.prod(shape[1:]) * widened(stored).itemsize)
         slab *= math.ceil(_LEAST_SLAB_BYTES / (slab * row_bytes))
         slab = max(1, min(slab, _MOST_SLAB_BYTES // row_bytes))
     files = tuple(dict.fromkeys([*stamps, Stamp.of(path)]))
@@ -98,12 +97,31 @@ def _describe(array: Any, path: str, key: str) -> Column:
         and slab % chunk[0] == 0
         and math.prod(chunk) * stored.itemsize >= 2 * _LEAST_SLAB_BYTES
     )
-    return Column(path, key, shape, stored, files, chunk, addresses, filters, slab, inflatable)
+    return Column(
+        path,
+        key,
+        shape,
+        stored,
+        widened(stored),
+        files,
+        chunk,
+        addresses,
+        filters,
+        slab,
+        inflatable,
+    )
 
 
-def _widened(dtype: np.dtype) -> np.dtype:
-    """The nearest type that MXNet has."""
-    return np.dtype(_WIDER.get(dtype.name, dtype.name))
+def _warn_if_packed(array: Any, where: str) -> None:
+    neutral = {"scale_factor": 1, "add_offset": 0}
+    found = {name: array.attrs[name] for name in neutral if name in array.attrs}
+    if any(np.any(value != neutral[name]) for name, value in found.items()):
+        warnings.warn(
+            f"{where} holds packed values, which are read as they are stored. Unpack them in a "
+            "transform: mask those equal to the _FillValue attribute, multiply by scale_factor "
+            f"and add add_offset. The file gives {found}.",
+            stacklevel=2,
+        )
 
 
 def _check_contents(array: Any, where: str) -> None:
@@ -136,7 +154,8 @@ def _sources(array: Any) -> Iterator[Any]:
     for name, key in dict.fromkeys((link.file_name, link.dset_name) for link in links):
         # "%b" stands for an open-ended series of sources, of which any number may exist.
         if "%b" not in name + key:
-            with open_file(_locate(name.replace("%%", "%"), array)) as file:
+            path = _locate(name.replace("%%", "%"), array)
+            with open_file(path) as file, naming(path):
                 yield from _sources(find(file, key.replace("%%", "%")))
 
 

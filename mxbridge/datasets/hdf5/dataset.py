@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 import os
 import warnings
@@ -69,7 +70,8 @@ class HDF5Dataset(Dataset):
 
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
-            return self.__getbatch__(np.arange(*index.indices(len(self))))
+            batch = self._read(np.arange(*index.indices(len(self))), np.empty)
+            return tuple(batch) if len(batch) > 1 else batch[0]
         row = operator.index(index)
         if not -len(self) <= row < len(self):
             raise IndexError(f"index {row} is out of range for a dataset of {len(self)} rows.")
@@ -130,12 +132,15 @@ class HDF5Dataset(Dataset):
 
 
 def _matching(columns: tuple[Column, ...]) -> tuple[Column, ...]:
-    first = columns[0]
+    """The columns in one type: integers take another file's, if that holds them exactly."""
+    first = max(columns, key=lambda column: (column.dtype.kind == "f", column.dtype.itemsize))
     for other in columns:
-        if (other.shape[1:], other.dtype) != (first.shape[1:], first.dtype):
+        fits = other.dtype.kind in "biu" and np.can_cast(other.stored, first.dtype)
+        exact = fits and other.stored.itemsize < first.dtype.itemsize
+        if other.shape[1:] != first.shape[1:] or not (exact or other.dtype == first.dtype):
             raise ValueError(
                 f"a key's rows must be alike in every file, but {first} has {first.stored.name} "
                 f"rows of shape {first.shape[1:]} and {other} has {other.stored.name} rows of "
                 f"shape {other.shape[1:]}. Convert one of them, or leave its file out."
             )
-    return columns
+    return tuple(dataclasses.replace(column, dtype=first.dtype) for column in columns)

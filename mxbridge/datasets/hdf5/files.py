@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
-from typing import Any, Iterable, NamedTuple, Tuple
+import traceback
+from typing import Any, Iterable, Iterator, NamedTuple, Tuple
 
 #: An HDF5 filter's number and name.
 Filter = Tuple[int, str]
@@ -69,13 +71,36 @@ def open_file(path: str, keep_a_chunk: bool = False) -> Any:
         # HDF5 would cache many chunks for every open array, on top of our one bounded cache.
         return h5py.File(path, "r", rdcc_nslots=1, rdcc_nbytes=(64 << 20) * keep_a_chunk)
     except OSError as error:
-        if not h5py.is_hdf5(path):
+        if error.errno in (errno.EAGAIN, errno.EACCES) or "already open" in str(error):
+            problem = "is open in a program that writes it. Close it there"
+        elif error.errno:  # The system has refused, which says nothing of the file.
+            raise OSError(error.errno, f"{path} can't be opened. HDF5 says: {error}") from None
+        elif not h5py.is_hdf5(path):
             problem = "is not an HDF5 file. Check the path; MATLAB writes HDF5 only with -v7.3"
         elif "truncated" in str(error):
             problem = f"is truncated at {os.path.getsize(path)} bytes. Copy or write it again"
         else:
-            problem = "is damaged, or a program is still writing it. Close it there, or restore it"
+            problem = "can't be opened. Check it with h5dump, and copy it again if that fails too"
         raise OSError(f"{path} {problem}. HDF5 says: {error}") from None
+
+
+def unreadable(what: object, error: Exception) -> OSError:
+    """HDF5's error with the file's name, which it leaves out."""
+    if code := getattr(error, "errno", None):
+        return OSError(code, f"{what} can't be read: {error}")
+    return OSError(f"{what} can't be read. Check the file with h5dump. HDF5 says: {error}")
+
+
+@contextlib.contextmanager
+def naming(path: str) -> Iterator[None]:
+    """Name the file in whatever h5py raises while it reads the file's structure."""
+    try:
+        yield
+    except (OSError, RuntimeError, LookupError, ValueError) as error:
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").startswith("h5py"):
+            raise unreadable(path, error) from error
+        raise
 
 
 def find(file: Any, key: str) -> Any:

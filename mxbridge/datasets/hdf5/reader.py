@@ -12,7 +12,7 @@ import numpy as np
 
 from .cache import SlabCache
 from .column import Column
-from .files import load_filters, open_file
+from .files import load_filters, open_file, unreadable
 
 # HDF5 takes quadratic time to build a selection of scattered rows.
 _ROWS_PER_SELECTION = 128
@@ -52,8 +52,8 @@ class Reader:
                 _take(source, column, rows, out)
             else:
                 _assemble(source, column, rows, out)
-        except OSError as error:
-            raise OSError(f"{column} can't be read, and may be damaged: {error}") from error
+        except (OSError, RuntimeError, KeyError) as error:
+            raise unreadable(column, error) from error
         if column.stored.kind == "u" and column.stored.itemsize == 8 and (out < 0).any():
             raise OverflowError(
                 f"{column} holds {int(out.min()) + 2**64}, which MXNet's widest integer, int64, "
