@@ -1,3 +1,4 @@
+import multiprocessing
 import random
 
 import mxbridge  # noqa: F401  (makes MXNet importable)
@@ -16,6 +17,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# Datasets here hold lambdas, which only a fork can give to a worker. It is the default up to Python
+# 3.13, and the other start methods have tests of their own.
+multiprocessing.set_start_method("fork", force=True)
 
 
 @pytest.fixture(autouse=True)

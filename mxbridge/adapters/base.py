@@ -24,7 +24,7 @@ class Adapter:
         :param param: Inside a Module's batch-end callback, the callback's argument. The position
             is then after the batch just trained, although ``fit`` has already read the next.
         """
-        return self._stream.state_dict(self._stream.position if param is None else self._at(param))
+        return self._stream.state_dict(None if param is None else self._at(param))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a saved position. State from other data or settings is refused."""
@@ -44,8 +44,9 @@ class Adapter:
         count = self._stream.count()
         if count is None:
             # list() and tqdm take a TypeError to mean that there is no length.
+            name = self._stream.pipeline.source.traits.name
             raise TypeError(
-                f"the length of a pass over this {self._stream.pipeline.source.name} is unknown. "
+                f"the length of a pass over this {name} is unknown. "
                 "Count its batches, or set a length with num_batches."
             )
         return count

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 from typing import Any, Callable, Iterator, Mapping, Sequence, Union
 
 from mxnet import Context
@@ -24,6 +25,12 @@ from .base import Adapter
 Names = Union[str, Sequence[str], Mapping[str, Any]]
 
 
+class _Current(threading.local):
+    """Each thread has its own current batch, so that none gets another's labels for its data."""
+
+    batch: Batch | None = None
+
+
 class DataLoaderIter(Adapter, DataIter):
     """Any source of batches as a ``DataIter``, for ``Module.fit``, ``score`` and ``predict``.
 
@@ -33,7 +40,7 @@ class DataLoaderIter(Adapter, DataIter):
     :param label_name: Likewise, or None for no labels.
     :param dtype: One type for all fields, a dict by name (the rest are float32), or None for the
         source's own. A cast that would change an integer is an error.
-    :param last_batch: ``"pad"`` a short batch with its own rows, ``"keep"`` or ``"discard"`` it.
+    :param last_batch: ``"pad"`` a short batch with real rows, ``"keep"`` or ``"discard"`` it.
     :param layout: Such as ``"TNC"``, where N marks the batch axis; one for all or a dict by name.
     :param ctx: The Module's devices, so that every batch can be split over them.
     :param work_load_list: The Module's ``work_load_list``.
@@ -89,11 +96,11 @@ class DataLoaderIter(Adapter, DataIter):
         self.provide_data, self.provide_label = map(list, self._described[1])
         if pipeline.fields.default_bucket_key is not None:
             self.default_bucket_key = pipeline.fields.default_bucket_key
-        self._batch: Batch | None = None
+        self._mine = _Current()
         self._looped = False
 
     def __iter__(self) -> Iterator[DataBatch]:
-        in_fit = sys._getframe(1).f_code is BaseModule.fit.__code__
+        in_fit = _called_by_fit()
         # fit() doesn't reset before it starts, and score() and predict() leave an iterator spent
         # or, with num_batch, partly read. Any other loop goes on from there, as reset=False needs.
         if self._looped and in_fit:
@@ -104,13 +111,15 @@ class DataLoaderIter(Adapter, DataIter):
 
     def reset(self) -> None:
         """Start a new pass. If none of this one has been read, it stays as it is."""
-        self._batch, self._looped = None, False
+        self._mine.batch, self._looped = None, False
         self._stream.reset()
 
     def peek(self) -> DataBatch:
         """The batch that comes next, without consuming it."""
         batch, count = self._stream.peek(), self._data_count
-        return self._data_batch(batch, batch.arrays[:count], batch.arrays[count:], batch.pad, None)
+        return self._data_batch(
+            batch, batch.arrays[:count], batch.arrays[count:], batch.pad, batch.index
+        )
 
     def next(self) -> DataBatch:
         if not self.iter_next():
@@ -118,13 +127,13 @@ class DataLoaderIter(Adapter, DataIter):
         data_batch = self._data_batch(
             self._current(), self.getdata(), self.getlabel(), self.getpad(), self.getindex()
         )
-        data_batch.position, data_batch.stream_id = self._stream.position, id(self._stream)
+        data_batch.position, data_batch.stream_id = self._current().position, id(self._stream)
         return data_batch
 
     def iter_next(self) -> bool:
-        self._batch = None
-        self._batch = self._stream.next()
-        return self._batch is not None
+        self._mine.batch = None
+        self._mine.batch = self._stream.next()
+        return self._mine.batch is not None
 
     def getdata(self) -> list[NDArray]:
         return self._current().arrays[: self._data_count]
@@ -135,24 +144,30 @@ class DataLoaderIter(Adapter, DataIter):
     def getpad(self) -> int:
         return self._current().pad
 
+    def getindex(self) -> Any:
+        return self._mine.batch and self._mine.batch.index
+
     def _epoch_of_fit(self) -> Iterator[DataBatch]:
         """A callback that scores this iterator would otherwise end the epoch without a word."""
         for data_batch in iter(self.__next__, None):
-            ours = self._batch
+            ours = self._mine.batch
             yield data_batch
-            if self._batch is not ours:
+            if self._mine.batch is not ours:
                 raise taken_over("DataLoaderIter")
 
     def _current(self) -> Batch:
-        if self._batch is None:
+        if self._mine.batch is None:
             raise RuntimeError("there is no current batch. Call iter_next() or next() first.")
-        return self._batch
+        return self._mine.batch
 
     def _data_batch(self, batch: Batch, data: Any, label: Any, pad: int, index: Any) -> DataBatch:
-        if batch.shapes != self._described[0]:
-            self._described = batch.shapes, self._describe(batch.shapes)
-        data_descs, label_descs = self._described[1]
-        return ExactBatch(data, label, pad, index, batch.bucket_key, data_descs[:], label_descs[:])
+        described = self._described
+        if batch.shapes != described[0]:
+            described = self._described = batch.shapes, self._describe(batch.shapes)
+        (data_descs, label_descs), key = described[1], batch.bucket_key
+        # BucketingModule binds each new bucket to these, and takes only None for no labels.
+        labels = label_descs[:] if label_descs or key is None else None
+        return ExactBatch(data, label, pad, index, key, data_descs[:], labels)
 
     def _describe(self, shapes: list[tuple[int, ...]]) -> tuple[list[DataDesc], list[DataDesc]]:
         pipeline = self._stream.pipeline
@@ -170,3 +185,11 @@ class DataLoaderIter(Adapter, DataIter):
             if type(self) is DataLoaderIter
             else None
         )
+
+
+def _called_by_fit() -> bool:
+    """Stock ``fit`` makes the same calls as ``predict(reset=False)``, but needs a whole pass."""
+    frame: Any = sys._getframe(1)
+    while frame and frame.f_code.co_name == "__iter__":  # Ours, a subclass's or a wrapper's.
+        frame = frame.f_back
+    return bool(frame) and frame.f_code is BaseModule.fit.__code__

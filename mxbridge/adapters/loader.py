@@ -75,8 +75,9 @@ class DataIterLoader(Adapter, DataLoader):
         self._stream = Stream(open_source(data_iter, options.num_samples), options)
 
     def __iter__(self) -> Iterator[Any]:
-        self._stream.reset()
-        self._stream.reader = reader = object()
+        with self._stream.lock():
+            self._stream.reset()
+            self._stream.reader = reader = object()
         return self._pass(reader)
 
     def peek(self) -> Any:
@@ -92,8 +93,12 @@ class DataIterLoader(Adapter, DataLoader):
         self._dispatcher.clear()
 
     def _pass(self, reader: object) -> Iterator[Any]:
-        while reader is self._stream.reader:
-            batch = self._stream.next()
+        stream = self._stream
+        while True:
+            with stream.lock():
+                if reader is not stream.reader:
+                    break
+                batch = stream.next()
             if batch is None:
                 return
             yield self._present(batch)

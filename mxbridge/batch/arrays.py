@@ -1,7 +1,8 @@
-"""Copies of rows, for NumPy arrays and dense or CSR NDArrays alike."""
+"""Copies of rows, for NumPy arrays, dense or CSR NDArrays, and lists alike."""
 
 from __future__ import annotations
 
+import warnings
 from typing import Any, Sequence
 
 import numpy as np
@@ -46,6 +47,13 @@ def make_csr(values: np.ndarray, columns: Any, starts: Any, shape: Sequence[int]
     host, shape = cpu(), tuple(map(int, shape))
     if not values.size:
         return nd.sparse.zeros("csr", shape, host, values.dtype)
+    if columns.max() >= shape[1]:
+        warnings.warn(
+            f"a sparse row has a column index past its width of {shape[1]}, and MXNet will read "
+            "and write outside that row. If the file counts its features from 1, as LibSVM files "
+            "do, give the iterator a data_shape that is one larger.",
+            stacklevel=2,
+        )
     return nd.sparse.csr_matrix((values, columns, starts), shape, host, values.dtype)
 
 
@@ -57,12 +65,14 @@ def with_length(shape: tuple[int, ...], axis: int, length: int) -> tuple[int, ..
 def join(pieces: Sequence[tuple[Any, int, int]], axis: int) -> Any:
     """Rows ``start:stop`` of each ``(array, start, stop)``, in one new array on the host.
 
-    NDArrays give an NDArray, anything else NumPy. The copy is complete on return, so the source
-    may refill its buffers at once.
+    NDArrays give an NDArray, lists and tuples their own kind, and anything else NumPy. The copy is
+    complete on return, so the source may refill its buffers at once.
     """
     first = pieces[0][0]
     if is_csr(first):
         return _join_csr(pieces)
+    if type(first) in (list, tuple):
+        return type(first)(row for rows, start, stop in pieces for row in rows[start:stop])
     before = (slice(None),) * axis
     parts = [as_numpy(array)[(*before, slice(start, stop))] for array, start, stop in pieces]
     if len(parts) == 1:
@@ -76,7 +86,7 @@ def join(pieces: Sequence[tuple[Any, int, int]], axis: int) -> Any:
 
 def repeat_rows(array: Any, rows: int, axis: int) -> Any:
     """The array followed by its own rows, over and over, until it has ``rows`` of them."""
-    have = array.shape[axis]
+    have = shape_of(array)[axis]
     while have < rows:
         more = min(have, rows - have)
         array = join([(array, 0, have), (array, 0, more)], axis)

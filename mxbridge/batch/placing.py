@@ -11,6 +11,7 @@ from mxnet.util import is_np_array
 
 from . import arrays, host
 from .casting import to_ndarray
+from .record import is_text
 from .shares import fair_shares
 
 
@@ -27,7 +28,7 @@ def for_gluon(fields: list[nd.NDArray]) -> list[nd.NDArray]:
     """The kind of array that Gluon blocks expect in this thread. ``mx.np`` has no sparse kind."""
     if not is_np_array():
         return fields
-    return [array if arrays.is_csr(array) else array.as_np_ndarray() for array in fields]
+    return [array.as_np_ndarray() if type(array) is nd.NDArray else array for array in fields]
 
 
 class Dispatcher:
@@ -36,19 +37,19 @@ class Dispatcher:
     def __init__(self, devices: list[Context], loads: Sequence[float]) -> None:
         self._devices = devices
         self._loads = loads
-        self._in_flight: deque[list[list[nd.NDArray]]] = deque()
+        self._in_flight: deque[list[nd.NDArray]] = deque()
 
     def send(self, fields: Sequence[nd.NDArray], axes: Sequence[int], rows: int) -> list[list[Any]]:
         # MXNet queues work without limit, and each queued step keeps its batch on the device.
         if len(self._in_flight) == 2:
-            for array in itertools.chain.from_iterable(self._in_flight.popleft()):
+            for array in self._in_flight.popleft():
                 host.wait_until_unused(array)
         shares = fair_shares(rows, self._loads)
         sent = [
             send(field, array, axis, shares, self._devices, owned=True)
             for field, (array, axis) in enumerate(zip(fields, axes))
         ]
-        self._in_flight.append([list(slices) for slices in sent])
+        self._in_flight.append([each for field in sent for each in field if not is_text(each)])
         return sent
 
     def clear(self) -> None:
@@ -64,7 +65,19 @@ def send(
     owned: bool = False,
 ) -> list[nd.NDArray]:
     """A copy of each device's rows on that device. Unless ``owned``, the array may be refilled."""
-    if type(array) in arrays.DENSE:
+    spans = [(stop - share, stop) for share, stop in zip(shares, itertools.accumulate(shares))]
+    if owned and is_text(array):
+        return [array[start:stop] for start, stop in spans]
+    if arrays.is_csr(array):
+        if axis > 0:
+            raise ValueError(
+                f"field {name!r} is CSR, which can be cut only along axis 0, not {axis}."
+            )
+        parts = [
+            arrays.join([(array, *(span if axis == 0 else (0, len(array))))], 0) for span in spans
+        ]
+        return [part.as_in_context(device) for part, device in zip(parts, devices)]
+    if type(array) in arrays.DENSE and 0 not in host.shape_of(array):
         from_gpu = host.on_gpu(array)
         if from_gpu or any(device.device_type == "gpu" for device in devices):
             slices = _copy_in_engine(arrays.as_legacy(array), axis, shares, devices)
@@ -73,19 +86,9 @@ def send(
                 for each in slices:
                     each.wait_to_read()
             return for_gluon(slices)
-    if not arrays.is_csr(array):
-        array = arrays.as_numpy(array)
-    elif axis > 0:
-        raise ValueError(f"field {name!r} is CSR, which can be cut only along axis 0, not {axis}.")
-    slices = []
-    for device, share, stop in zip(devices, shares, itertools.accumulate(shares)):
-        if arrays.is_csr(array):
-            span = (stop - share, stop) if axis == 0 else (0, array.shape[0])
-            slices.append(arrays.join([(array, *span)], 0).as_in_context(device))
-            continue
-        part = array if axis < 0 else array[(*[slice(None)] * axis, slice(stop - share, stop))]
-        slices.append(_upload(name, part, device))
-    return for_gluon(slices)
+    array, before = arrays.as_numpy(array), (slice(None),) * axis
+    parts = [array if axis < 0 else array[(*before, slice(*span))] for span in spans]
+    return for_gluon([_upload(name, part, device) for part, device in zip(parts, devices)])
 
 
 def _copy_in_engine(
@@ -103,6 +106,8 @@ def _copy_in_engine(
 
 
 def _upload(name: object, part: Any, device: Context) -> nd.NDArray:
+    if not part.size:
+        return nd.empty(part.shape, device, part.dtype)
     if device.device_type == "cpu" and part.dtype in host.TYPE_CODES:
         placed = host.empty(part.shape, part.dtype, device.device_id)
         placed[...] = part

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import numbers
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ import numpy as np
 from . import arrays
 
 _ARRAYS = frozenset([np.ndarray, *arrays.DENSE])
+_MOST_AXES = 64
 
 
 class Batch:
@@ -25,17 +27,22 @@ class Batch:
         "after",
         "arrays",
         "bucket_key",
+        "index",
         "names",
         "ordered",
         "owned",
         "pad",
+        "position",
         "rows",
         "shapes",
+        "unstacked",
     )
 
     shapes: list[tuple[int, ...]]
     #: Where the source stands after this batch.
     after: tuple[dict[str, Any], int, int]
+    #: Where the consumer stands after it, once it is delivered.
+    position: Any
 
     def __init__(
         self,
@@ -44,8 +51,9 @@ class Batch:
         rows: int = 0,
         *,
         ordered: bool = False,
-        owned: bool = False,
+        owned: bool | list[bool] = False,
         bucket_key: Any = None,
+        index: Any = None,
     ) -> None:
         self.names = names
         self.arrays = arrays
@@ -54,33 +62,61 @@ class Batch:
         self.pad = 0
         #: The fields came as a tuple, so they may be matched by position even if they have names.
         self.ordered = ordered
-        #: The source will never write to these NDArrays again.
+        #: The source will never write to these arrays again: one answer for all, or one for each.
         self.owned = owned
         self.bucket_key = bucket_key
+        #: A DataBatch's ``index``. It follows the rows if it has one entry for each.
+        self.index = index
+        #: It looks as if a batchify function gave a list of samples where a field should be.
+        self.unstacked = False
+
+    def owns(self, field: int) -> bool:
+        return self.owned if isinstance(self.owned, bool) else self.owned[field]
+
+    def indexes_rows(self) -> bool:
+        index = self.index
+        sized = type(index) in (list, tuple) or bool(getattr(index, "shape", ()))
+        return sized and len(index) == self.rows + self.pad
 
 
 def unpack(item: Any, rows: int = 0, owned: bool = False) -> Batch:
     """The fields of a lone array, a dict, or a tuple, nested or named."""
     if type(item) in (tuple, list) and _ARRAYS.issuperset(map(type, item)):
-        return Batch(_positions(len(item)), list(item), rows, ordered=True, owned=owned)
-    if type(item) is dict and _ARRAYS.issuperset(map(type, item.values())):
+        batch = Batch(_positions(len(item)), list(item), rows, ordered=True, owned=owned)
+    elif type(item) is dict and _ARRAYS.issuperset(map(type, item.values())):
         return Batch(tuple(item), list(item.values()), rows, owned=owned)
-    names: list[Hashable] = []
-    values: list[Any] = []
-    _flatten(item, None, names, values, top=True)
-    ordered = not isinstance(item, Mapping)
-    return Batch(tuple(names), values, rows, ordered=ordered, owned=owned)
+    elif item is None:
+        raise TypeError(
+            "a batch is None. Have the batchify_fn or the source give arrays for every batch, "
+            "and leave bad samples out of the dataset."
+        )
+    else:
+        names: list[Hashable] = []
+        values: list[Any] = []
+        _flatten(item, None, names, values, top=True)
+        batch = Batch(
+            tuple(names), values, rows, ordered=not isinstance(item, Mapping), owned=owned
+        )
+    batch.unstacked = not owned and looks_unstacked(item, rows)
+    return batch
 
 
-def refuse_unstacked(fields: Any, rows: int) -> None:
-    """Catch a list of per-sample arrays, which :func:`unpack` would take for as many fields."""
-    for field in (fields, *fields) if isinstance(fields, (tuple, list)) else ():
-        if type(field) is list and len(field) == rows > 1 and _are_samples(field, field is fields):
-            raise ValueError(
-                f"the batchify_fn gave a list of {rows} arrays, one for each sample, where one "
-                "array must hold them all. Use the Stack or Pad batchify in place of Append "
-                "or List."
-            )
+def looks_unstacked(fields: Any, samples: int) -> bool:
+    """Whether there is a list of per-sample arrays, which would be taken for as many fields."""
+    return isinstance(fields, (tuple, list)) and any(
+        type(field) is list and len(field) == samples > 1 and _are_samples(field, field is fields)
+        for field in (fields, *fields)
+    )
+
+
+def refuse_unstacked(first: Batch) -> None:
+    """Only a source's first batch is judged. A later one with as many fields has the same ones."""
+    if first.unstacked:
+        raise ValueError(
+            "the batchify_fn gave a list of arrays, one for each sample, where one array must hold "
+            "them all. Use the Stack or Pad batchify in place of Append or List. If the arrays "
+            "are fields, return them as a tuple."
+        )
 
 
 def _are_samples(items: list[Any], top: bool) -> bool:
@@ -105,6 +141,12 @@ def is_numeric(value: Any) -> bool:
     return isinstance(value, numbers.Number) or hasattr(value, "shape")
 
 
+def is_text(value: Any) -> bool:
+    """Whether a field has a string for each row, such as a file name."""
+    rows = type(value) in (list, tuple) or (type(value) is np.ndarray and value.ndim == 1)
+    return bool(rows and len(value)) and isinstance(value[0], (str, bytes))
+
+
 def join(pieces: Sequence[tuple[Batch, int, int]], axes: Sequence[int]) -> Batch:
     """Rows ``start:stop`` of each ``(batch, start, stop)``, copied into one new batch.
 
@@ -118,7 +160,10 @@ def join(pieces: Sequence[tuple[Batch, int, int]], axes: Sequence[int]) -> Batch
         for field, axis in enumerate(axes)
     ]
     rows = sum(stop - start for _, start, stop in pieces)
-    return Batch(last.names, joined, rows, owned=True, bucket_key=last.bucket_key)
+    index = copy.copy(last.index) if len(pieces) == 1 else None
+    if last.index is not None and all(batch.indexes_rows() for batch, _, _ in pieces):
+        index = arrays.join([(batch.index, start, stop) for batch, start, stop in pieces], 0)
+    return Batch(last.names, joined, rows, owned=True, bucket_key=last.bucket_key, index=index)
 
 
 class Samples(list):
@@ -163,6 +208,8 @@ def _holds_fields(item: Sequence[Any], name: Any, top: bool) -> bool:
 
 
 def _first_leaf(value: Any) -> Any:
-    while isinstance(value, (list, tuple)) and value:
+    for _ in range(_MOST_AXES):
+        if not (isinstance(value, (list, tuple)) and value):
+            return value
         value = value[0]
-    return value
+    raise ValueError("a batch holds a list that is nested without end. Give it arrays instead.")

@@ -6,7 +6,7 @@ from typing import Any, Callable
 
 import numpy as np
 
-from ..batch.record import Batch, refuse_unstacked, unpack
+from ..batch.record import Batch, unpack
 from .collate import collate, is_default
 from .datasets import Layers, Reader, Unknown, gives_new_samples
 from .transforms import Chain
@@ -45,9 +45,7 @@ class Fetcher:
     def _batchify(self, samples: list[Any]) -> Any:
         if self.stacks:
             return collate(samples) if samples else np.empty(0)
-        fields = self._batchify_fn(samples)
-        refuse_unstacked(fields, len(samples))
-        return fields
+        return self._batchify_fn(samples)
 
     def _plan(self, layers: Layers) -> str:
         base, transforms = layers.base, [transform for transform, _ in layers.transforms]

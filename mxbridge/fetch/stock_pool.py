@@ -2,42 +2,38 @@
 
 from __future__ import annotations
 
-import gc
+import contextlib
 import itertools
-import multiprocessing
-import signal
-import weakref
+import queue
+import threading
 from collections import deque
+from multiprocessing import connection, util
 from multiprocessing.pool import RUN, Pool
-from typing import Any, Callable, Iterator
+from typing import Any, Iterator
 
 from mxnet.recordio import MXRecordIO
 
 from ..batch.record import Batch
 from .fetcher import Fetcher, loading
+from .forking import loading_lock
 
 
-def rest(pool: Any) -> None:
-    """End a process pool that we won't use. It starts again if its loader is iterated directly.
+def keep_endable(loader: Any, user: object) -> None:
+    """See to it that the loader's idle processes can be ended after ``user`` goes, or at exit."""
+    pool = loader._worker_pool
+    if type(pool) is Pool:
+        # multiprocessing ends its pools at priority 15, and runs higher ones first.
+        util.Finalize(user, _free_queue, (pool, list(vars(pool)["_pool"])), exitpriority=16)
 
-    Left idle, its workers would hold their memory, and hang the interpreter's exit if killed.
-    """
-    if type(pool) is not Pool or vars(pool)["_state"] != RUN or vars(pool)["_cache"]:
-        return
-    # A loop over the loader itself may be under way, with results that it has yet to receive.
-    for holder in gc.get_referrers(pool):
-        if "_data_buffer" in (holder if type(holder) is dict else getattr(holder, "__dict__", ())):
-            return
-    pool.terminate()
-    reference = weakref.ref(pool)
 
-    def wake(*args: Any, **kwargs: Any) -> Any:
-        pool: Any = reference()
-        del pool.apply_async
-        Pool.__init__(pool, pool._processes, _start_worker, (pool._initializer, pool._initargs))
-        return pool.apply_async(*args, **kwargs)
-
-    vars(pool)["apply_async"] = wake
+def _free_queue(pool: Any, workers: list[Any]) -> None:
+    # An idle worker holds the lock of the pool's queue. If it is killed, terminate() never returns.
+    if pool._state == RUN and connection.wait([worker.sentinel for worker in workers], 0):
+        probe = pool.apply_async(int)
+        probe.wait(1)
+        if not probe.ready():
+            with contextlib.suppress(ValueError):
+                pool._inqueue._rlock.release()
 
 
 def take_begun_pass(loader: Any) -> Iterator[Any] | None:
@@ -55,17 +51,28 @@ def in_threads(loader: Any, fetcher: Fetcher, order: Iterator[Any]) -> Iterator[
     if pool._state != RUN or _holds_record_file(loader._dataset, depth=6):
         yield from map(fetcher.fetch, order)
         return
+
+    def fetch(indices: Any) -> Batch:
+        with loading_lock():
+            return fetcher.fetch(indices)
+
     pending: deque[tuple[Any, Any]] = deque()
     while True:
         for indices in itertools.islice(order, loader._prefetch + 1 - len(pending)):
-            pending.append((indices, pool.apply_async(fetcher.fetch, (indices,))))
+            # Ctrl-C in the result's own get() can leave a lock held, and stop the pool for good.
+            answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
+            pool.apply_async(fetch, (indices,), {}, answers.put, answers.put)
+            pending.append((indices, answers))
         if not pending:
             return
-        indices, result = pending.popleft()
+        indices, answers = pending.popleft()
         try:
-            yield result.get(loader._timeout)
-        except multiprocessing.TimeoutError:
+            answer = answers.get(timeout=min(loader._timeout, threading.TIMEOUT_MAX))
+        except queue.Empty:
             raise timed_out(loader._timeout, indices) from None
+        if isinstance(answer, BaseException):
+            raise answer
+        yield answer
 
 
 def timed_out(seconds: float, indices: Any) -> TimeoutError:
@@ -83,11 +90,6 @@ def _finish(begun: Any) -> Iterator[Any]:
         begun._iter = iter(())
         if begun._worker_pool._state == RUN and begun._rcvd_idx in begun._data_buffer:
             deque(begun, maxlen=0)
-
-
-def _start_worker(initializer: Callable[..., None], args: tuple[Any, ...]) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    initializer(*args)
 
 
 def _holds_record_file(thing: Any, depth: int) -> bool:

@@ -1,13 +1,17 @@
-"""Carries a batch from a worker to its parent in an anonymous file, passed as a descriptor.
+"""Carries a task or a batch between processes in an anonymous file, passed as a descriptor.
 
-The file has no name, so it goes when its last descriptor does, whichever process dies. The parent
-copies the arrays out and closes it: a kept batch holds no descriptor and no shared memory.
+A message of any size thus takes one byte on the socket, so sending never waits for the reader. The
+file has no name, and goes when its last descriptor does, whichever process dies. The reader copies
+the arrays out and closes it: a kept batch holds no descriptor and no shared memory.
 """
 
 from __future__ import annotations
 
+import errno
 import os
 import pickle
+import socket
+import struct
 import tempfile
 from typing import IO, Any
 
@@ -17,35 +21,40 @@ from mxnet import nd
 from ..batch import host
 from ..batch.record import Batch
 
+_DESCRIPTOR = struct.Struct("i")
 
-def pack(batch: Batch) -> IO[bytes]:
+
+def send(connection: socket.socket, message: Any) -> None:
     dense = {}
-    for field, value in enumerate(batch.arrays):
+    for field, value in enumerate(message.arrays if isinstance(message, Batch) else ()):
         if isinstance(value, nd.NDArray) and value.stype == "default":
             value = host.view(value)
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.ndim:
-            dense[field], batch.arrays[field] = np.ascontiguousarray(value), None
-    file = _anonymous_file()
-    try:
-        pickle.dump((batch, {field: (a.shape, a.dtype) for field, a in dense.items()}), file, -1)
+            dense[field], message.arrays[field] = np.ascontiguousarray(value), None
+    with _anonymous_file() as file:
+        pickle.dump((message, {field: (a.shape, a.dtype) for field, a in dense.items()}), file, -1)
         for array in dense.values():
             file.write(_bytes_of(array))
+        file.flush()
+        rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, _DESCRIPTOR.pack(file.fileno())
+        connection.sendmsg([b"m"], [rights])
+
+
+def receive(connection: socket.socket) -> Any:
+    byte, rights, _, _ = connection.recvmsg(1, socket.CMSG_SPACE(_DESCRIPTOR.size))
+    if not byte:
+        raise EOFError
+    if not rights:  # With no descriptor free, the kernel drops the one that was sent.
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+    with open(_DESCRIPTOR.unpack_from(rights[0][2])[0], "rb") as file:
         file.seek(0)
-    except BaseException:
-        file.close()
-        raise
-    return file
-
-
-def receive(descriptor: int) -> Batch:
-    with open(descriptor, "rb") as file:
-        batch: Batch
-        batch, dense = pickle.load(file)
+        message, dense = pickle.load(file)
         for field, (shape, dtype) in dense.items():
-            batch.arrays[field] = host.empty(shape, dtype)
-            file.readinto(_bytes_of(batch.arrays[field]))
-    batch.owned = True
-    return batch
+            message.arrays[field] = host.empty(shape, dtype)
+            file.readinto(_bytes_of(message.arrays[field]))
+    if isinstance(message, Batch):
+        message.owned = True
+    return message
 
 
 def _bytes_of(array: np.ndarray) -> Any:
@@ -55,5 +64,5 @@ def _bytes_of(array: np.ndarray) -> Any:
 def _anonymous_file() -> IO[bytes]:
     # Unlike /dev/shm, which containers cap at 64 MiB, a memfd is limited only by memory.
     if hasattr(os, "memfd_create"):
-        return open(os.memfd_create("mxbridge"), "w+b")
+        return open(os.memfd_create("mxbridge"), "wb")
     return tempfile.TemporaryFile()

@@ -14,20 +14,22 @@ import multiprocessing
 import os
 import pickle
 import random
+import select
 import signal
+import socket
+import threading
 import traceback
 import weakref
 import zlib
 from collections import deque
-from multiprocessing import reduction
 from multiprocessing.connection import wait
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 import mxnet as mx
 import numpy as np
 
 from ..batch.record import Batch
-from . import transfer
+from . import forking, transfer
 from .fetcher import Fetcher, blame, loading
 from .stock_pool import timed_out
 
@@ -37,76 +39,82 @@ _CURES = {
 }
 
 
+# Tasks that are under way at once, for each worker and in all. Many more would fill a socket.
+_MOST_EACH, _MOST = 64, 256
+
+
 class Workers:
     def __init__(self, dataset: Any, batchify_fn: Any, count: int) -> None:
-        self._workers: list[tuple[Any, Any]] = []
+        self._workers: list[tuple[Any, socket.socket]] = []
         #: The tasks sent and not yet answered, oldest first: the worker's number and the indices.
         self._pending: deque[tuple[int, Any]] = deque()
         self._end = weakref.finalize(self, _end, self._workers, os.getpid())
-        mode = mx.util.is_np_shape(), mx.util.is_np_array()
-        mx.nd.waitall()
-        with self._closing_on_failure():
-            for _ in range(count):
-                ours, theirs = multiprocessing.Pipe()
-                args = theirs, dataset, batchify_fn, mode
-                process = multiprocessing.Process(target=_serve, args=args, daemon=True)
-                with theirs:
-                    process.start()
-                self._workers.append((process, ours))
-
-    @property
-    def closed(self) -> bool:
-        return not self._end.alive
+        #: False after any break in the exchange, Ctrl-C included. It takes new workers to go on.
+        self.sound = True
+        self._exchange(self._start, dataset, batchify_fn, count)
 
     def close(self) -> None:
+        self.sound = False
         self._end()
 
     def load(
         self, order: Iterator[Any], seed: tuple[int, int], start: int, ahead: int, timeout: float
     ) -> Iterator[Batch]:
         while self._pending:  # Left by a pass that was abandoned.
-            self._receive(timeout)
-        tasks = enumerate(order, start)
+            self._exchange(self._receive, timeout)
+        tasks, count = enumerate(order, start), len(self._workers)
+        most = min(ahead + 1, _MOST_EACH * count, _MOST)
         while True:
-            for step, indices in itertools.islice(tasks, ahead + 1 - len(self._pending)):
-                self._send(step % len(self._workers), indices, (*seed, step))
+            for step, indices in itertools.islice(tasks, most - len(self._pending)):
+                self._exchange(self._send, step % count, indices, (*seed, step))
             if not self._pending:
                 return
-            answer = self._receive(timeout)
+            answer = self._exchange(self._receive, timeout)
             if not isinstance(answer, Batch):
                 raise _explained(blame(*answer))
             yield answer
 
-    def _send(self, number: int, indices: Any, seed: tuple[int, ...]) -> None:
-        self._pending.append((number, indices))
-        with self._closing_on_failure():
-            self._workers[number][1].send((indices, seed))
-
-    def _receive(self, timeout: float) -> Any:
-        with self._closing_on_failure():
-            number, indices = self._pending[0]
-            connection = self._workers[number][1]
-            ready = wait([connection, *(process.sentinel for process, _ in self._workers)], timeout)
-            if not ready:
-                raise timed_out(timeout, indices)
-            if ready != [connection]:
-                raise EOFError
-            failure = connection.recv()
-            answer = failure or transfer.receive(_receive_descriptor(connection))
-            self._pending.popleft()
-            return answer
-
-    @contextlib.contextmanager
-    def _closing_on_failure(self) -> Iterator[None]:
-        # After any break in the exchange, Ctrl-C included, the next pass starts new workers.
+    def _exchange(self, step: Callable[..., Any], *args: Any) -> Any:
         try:
-            yield
+            return step(*args)
         except BaseException as error:
-            cause = self._death() if isinstance(error, (EOFError, ConnectionError)) else None
+            dead = self.sound and isinstance(error, (EOFError, ConnectionError))
+            self.sound = False
+            cause = self._death() if dead else None
             self.close()
             if cause is not None:
                 raise cause from None
             raise _explained(error)  # noqa: B904
+
+    def _start(self, dataset: Any, batchify_fn: Any, count: int) -> None:
+        mode = mx.util.is_np_shape(), mx.util.is_np_array()
+        with forking.threads_paused():
+            mx.nd.waitall()
+            for _ in range(count):
+                ours, theirs = socket.socketpair()
+                args = theirs, dataset, batchify_fn, mode
+                process = multiprocessing.Process(target=_serve, args=args, daemon=True)
+                with theirs:
+                    process.start()
+                self._workers.append((process, ours))
+
+    def _send(self, number: int, indices: Any, seed: tuple[int, ...]) -> None:
+        self._pending.append((number, indices))
+        transfer.send(self._workers[number][1], (indices, seed))
+
+    def _receive(self, timeout: float) -> Any:
+        number, indices = self._pending[0]
+        connection, events = self._workers[number][1], select.poll()
+        for each in [connection, *(process.sentinel for process, _ in self._workers)]:
+            events.register(each, select.POLLIN)
+        ready = [descriptor for descriptor, _ in events.poll(min(timeout * 1000, 2**31 - 1))]
+        if not ready:
+            raise timed_out(timeout, indices)
+        if ready != [connection.fileno()]:
+            raise EOFError
+        answer = transfer.receive(connection)
+        self._pending.popleft()
+        return answer
 
     def _death(self) -> RuntimeError | None:
         ended = wait([process.sentinel for process, _ in self._workers], 2)
@@ -125,14 +133,6 @@ class Workers:
                 ]
                 return RuntimeError("\n".join(lines))
         return None
-
-
-def _receive_descriptor(connection: Any) -> int:
-    try:
-        return int(reduction.recv_handle(connection))
-    except RuntimeError as error:
-        # With no descriptor free, the kernel drops the one that was sent.
-        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE)) from error
 
 
 def _explained(error: BaseException) -> BaseException:
@@ -163,14 +163,33 @@ def _serve(connection: Any, dataset: Any, batchify_fn: Any, mode: tuple[bool, bo
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     gc.freeze()  # The parent's garbage may hold GPU arrays, which a fork must not free.
+    _end_with_parent()
     mx.util.set_np(*mode)
-    parent = os.getppid()
-    fetcher = Fetcher(dataset, batchify_fn)
-    # Later forks inherit the parent's end of the socket, so its death doesn't close it.
-    with contextlib.suppress(EOFError, ConnectionError):
-        while os.getppid() == parent:
-            if connection.poll(0.5):
-                _answer(connection, fetcher, *connection.recv())
+    connection.setblocking(True)
+    # A fork keeps the scopes that were open, and CUDA doesn't survive it.
+    with mx.cpu(), mx.autograd.pause(), contextlib.suppress(EOFError, ConnectionError):
+        fetcher = Fetcher(dataset, batchify_fn)
+        while True:
+            _answer(connection, fetcher, *transfer.receive(connection))
+
+
+def _end_with_parent() -> None:
+    """End this process when its parent ends, even in the middle of a sample."""
+    import fcntl
+
+    parent: Any = multiprocessing.parent_process()
+    # The kernel ends us when this pipe closes, which works while a sample holds the GIL.
+    signal.signal(signal.SIGIO, signal.SIG_DFL)
+    fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)
+
+    def watch(started_by: int) -> None:
+        # Later forks inherit the parent's end of the pipe, and may keep it open.
+        while os.getppid() == started_by and not wait([parent.sentinel], 0.5):
+            pass
+        os._exit(1)
+
+    threading.Thread(target=watch, args=(os.getppid(),), daemon=True).start()
 
 
 def _answer(connection: Any, fetcher: Fetcher, indices: Any, seed: tuple[int, ...]) -> None:
@@ -182,16 +201,12 @@ def _answer(connection: Any, fetcher: Fetcher, indices: Any, seed: tuple[int, ..
     # Without a context, it would reach the generators of the parent's GPUs, which a fork must not.
     mx.random.seed(seeds[3] >> 1, mx.cpu())
     try:
-        file = transfer.pack(fetcher.fetch(indices))
+        transfer.send(connection, fetcher.fetch(indices))
     except Exception as error:
         message = f"{error}\n\nIn the worker:\n{_trace(error.__cause__ or error)}"
         if "while loading samples" not in message:  # MXNet raises when the values are first read.
             message += loading(indices)
-        connection.send((_portable(type(error)), message))
-        return
-    with file:
-        connection.send(None)
-        reduction.send_handle(connection, file.fileno(), None)
+        transfer.send(connection, (_portable(type(error)), message))
 
 
 def _trace(error: BaseException) -> str:

@@ -102,11 +102,11 @@ class SeededSampler(abc.ABC):
         return step[start : start + rows + (self.part_index < extra)].astype(np.int64)
 
 
-def whole(name: str, value: Any, least: int) -> int:
+def whole(name: str, value: Any, least: int, wrong_type: type[Exception] = TypeError) -> int:
     """An argument as a plain int, checked to be ``least`` or more."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         shown = repr(value) if np.isscalar(value) or value is None else f"a {type(value).__name__}"
-        raise TypeError(f"{name} must be an integer, {least} or more, but is {shown}.")
+        raise wrong_type(f"{name} must be an integer, {least} or more, but is {shown}.")
     if value < least:
         raise ValueError(f"{name} must be {least} or more, but is {value}.")
     return int(value)

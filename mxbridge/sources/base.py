@@ -24,60 +24,78 @@ class Length(NamedTuple):
         return cls(-(-rows // batch_size), (rows - 1) % batch_size + 1)
 
 
-class Source:
-    """A foreign loader or iterator, read one pass (one pass over its data) at a time.
+class Traits(NamedTuple):
+    """What a source says of its batches. Those about fields hold once one has been read."""
 
-    A subclass gives :meth:`batches`, or :meth:`read` if it can repeat a saved pass. The attributes
-    hold once the first batch has been read. A pass may be dropped at any point, so whatever it
-    leaves behind is cleared when the next one starts.
-    """
-
+    name: str
     #: Rows in a full batch, where the source declares them.
     batch_size: int | None = None
+    #: The batch size in saved states, where that is not the one above.
+    saved_batch_size: int | None = None
     #: Rows in all, where a smaller total should make the batch size smaller too.
     total_rows: int | None = None
     labels: frozenset[Hashable] = frozenset()
     #: Fields that are made up for each batch, and say nothing of the order.
     generated: frozenset[Hashable] = frozenset()
     layouts: Mapping[Hashable, str] = {}
-    #: Overrides ``layouts``, wherever the source has to count or cut rows.
-    stated: Stated | None = None
     #: Every batch has the same shapes, apart from its rows.
-    steady = False
+    steady: bool = False
     #: Samples are stacked along axis 0, whatever layout the consumer asks for.
-    batch_major = False
+    batch_major: bool = False
+    #: A loop over the bare loader would get strings as they are, so a Gluon loop does too.
+    text: bool = False
     bucket_keys: Sequence[int] | None = None
     #: For a source that makes its own buckets: the largest one's key and shapes.
     default_bucket: tuple[Any, Mapping[Hashable, tuple[int, ...]]] | None = None
     #: Other processes take the same steps, and hang if this one leaves any out.
-    lockstep = False
-    endless = False
+    lockstep: bool = False
+    endless: bool = False
     #: A pass goes on from where the one before stopped, which a new process can't repeat.
-    continues = False
-    #: :meth:`read` can skip batches without loading them.
-    seeks = False
+    continues: bool = False
+    #: It can skip batches without loading them.
+    seeks: bool = False
+    #: It relies on threads or workers, which a forked process doesn't have.
+    background: bool = False
     #: Batches that the foreign object would have read ahead in a thread.
-    prefetch = 0
-    path = "ordinary"
+    prefetch: int = 0
+    path: str = "ordinary"
+    reason: str = ""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.reason = f"{name} makes its own batches"
 
-    def batches(self) -> Iterator[Batch]:
-        """One pass from its start, without filler."""
+class Source:
+    """A foreign loader or iterator, read one pass at a time.
+
+    A subclass gives :meth:`read`, and whichever other answers it knows. A pass may be dropped at
+    any point, so whatever it leaves behind is cleared when the next one starts.
+    """
+
+    #: Overrides the traits' layouts, wherever the source has to count or cut rows.
+    stated: Stated | None = None
+
+    def __init__(self, name: str, **traits: Any) -> None:
+        self._traits = Traits(name, reason=f"{name} makes its own batches")._replace(**traits)
+
+    @property
+    def traits(self) -> Traits:
+        return self._traits
+
+    def learn(self, **traits: Any) -> None:
+        """Replace the traits that reading has revealed."""
+        self._traits = self._traits._replace(**traits)
+
+    def read(self, plan: PassPlan, skip: int) -> Iterator[Batch]:
+        """One pass, without filler. ``skip``, the batches to leave out, is 0 unless it seeks."""
         raise NotImplementedError
 
     def plan_pass(self) -> PassPlan:
         """Describe the pass that would start now, without starting it."""
         return {}
 
+    def check(self, plan: PassPlan, skip: int) -> None:
+        """Raise an error, changing nothing, if this source can't have saved such a place."""
+
     def restore(self, plan: PassPlan) -> None:
         """Make a saved pass the next one."""
-
-    def read(self, plan: PassPlan, skip: int) -> Iterator[Batch]:
-        """Start the pass. ``skip``, the batches to leave out, is 0 unless the source ``seeks``."""
-        return self.batches()
 
     def length(self) -> Length:
         return Length()
@@ -91,25 +109,20 @@ class Source:
         return {}
 
     def disturbed(self) -> bool:
-        """Whether someone else has used the foreign object since this pass's first batch."""
+        """Whether someone else has used the foreign object since we last did."""
         return False
 
     def close(self) -> None:
-        """End whatever was started for this source. The foreign object stays usable."""
+        """End the pass, and whatever was started for it. Another thread may be reading."""
 
     def state_layouts(self, stated: Stated) -> None:
         self.stated = stated
 
-    def take_after(self, other: Source) -> None:
-        """Describe batches as ``other`` does, for a source that hands them on."""
-        self.batch_size = other.batch_size or self.batch_size
-        for trait in _TRAITS:
-            setattr(self, trait, getattr(other, trait))
-
     def axis_of(self, name: Hashable, value: Any) -> int:
         """The axis that counts a field's rows as the source gives it, or -1 if none does."""
-        stated = self.stated(name, value) if self.stated and not self.batch_major else None
-        layout = stated or self.layouts.get(name)
+        traits = self.traits
+        stated = self.stated(name, value) if self.stated and not traits.batch_major else None
+        layout = stated or traits.layouts.get(name)
         return 0 if layout is None else layout.find("N")
 
     def axes_of(self, batch: Batch) -> list[int]:
@@ -123,19 +136,18 @@ class Source:
         return 0
 
 
-_TRAITS = (
-    "labels",
-    "generated",
-    "layouts",
-    "steady",
-    "batch_major",
-    "bucket_keys",
-    "default_bucket",
-    "lockstep",
-    "prefetch",
-    "path",
-    "reason",
-)
+def len_of(thing: Any) -> int | None:
+    try:
+        return len(thing)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def too_short(name: str, skip: int) -> ValueError:
+    return ValueError(
+        f"the state was saved after {skip} batches, but this {name} has fewer. Load it into an "
+        "adapter over the same data."
+    )
 
 
 def check_order(name: str, plan: PassPlan, skip: int, checksum: int) -> None:
@@ -150,22 +162,6 @@ def warn_of_other_order(name: str) -> None:
         f"this {name} can't reproduce the order it had when the state was saved, so the rest of "
         "this epoch may repeat or miss rows. A Gluon loader with an EpochSampler resumes exactly.",
         stacklevel=2,
-    )
-
-
-def kind_of(thing: object, package: str, name: str) -> bool:
-    """``isinstance`` for a class of a library that is never imported here."""
-    return any(
-        base.__name__ == name and base.__module__.partition(".")[0] == package
-        for base in type(thing).__mro__
-    )
-
-
-def spent(name: str) -> RuntimeError:
-    return RuntimeError(
-        f"this {name} is spent: it can be read only once, and a second pass was asked for. Pass "
-        "something that starts again, such as a list, a DataLoader, or an object whose __iter__ "
-        "makes a new generator."
     )
 
 

@@ -9,6 +9,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import warnings
 from typing import Any, Hashable, Iterator, NamedTuple
 
 import numpy as np
@@ -18,7 +20,9 @@ from ..batch import host
 from ..batch.arrays import is_csr
 from ..batch.record import Batch, join
 from .base import Length
-from .data_iter import DataIterSource, within
+from .data_iter import DataIterSource
+from .inspection import held_by
+from .records import Records
 from .row_queue import RowQueue
 
 # The thread reads at most 16 batches ahead, so it can't reach the end of a file this long at once.
@@ -26,13 +30,27 @@ _LONG = 24
 
 
 def cores_of(iterator: Any) -> list[MXDataIter]:
-    """The C++ iterator that this one is, or those whose batches it hands on."""
+    """The C++ iterator that this one is, or those whose batches it may hand on."""
     size = getattr(iterator, "batch_size", None)
     return [
         each
-        for each in within(iterator)
+        for each in held_by(iterator)
         if isinstance(each, MXDataIter) and size in (None, 0, each.batch_size)
     ]
+
+
+@contextlib.contextmanager
+def noting_reads(cores: list[MXDataIter]) -> Iterator[list[MXDataIter]]:
+    """Gives a list, which ends up with those of the iterators that were read meanwhile."""
+    read: list[MXDataIter] = []
+    untouched = [core.first_batch is not None for core in cores]
+    for core in cores:
+        # next() sets this flag to False and reset() to True, so None shows any later call.
+        core._debug_at_begin = getattr(core, "_debug_at_begin", None) or None
+    yield read
+    for core, was in zip(cores, untouched):
+        if core._debug_at_begin is False or (was and core.first_batch is None):
+            read.append(core)
 
 
 class _Read(NamedTuple):
@@ -42,15 +60,18 @@ class _Read(NamedTuple):
 
 
 class MXDataIterSource(DataIterSource):
+    """Reads a class that turns out to use none of its C++ iterators like any other."""
+
     def __init__(self, iterator: Any, cores: list[MXDataIter]) -> None:
         super().__init__(iterator)
+        self.learn(steady=iterator is cores[0], background=True)
         self._cores = cores
-        self._core = core = cores[0]
-        self._size: int = core.batch_size
-        self.steady = iterator is core
-        # Of all the C++ iterators, ImageRecordIter alone gives 0 as every row's id.
-        ids = getattr(core.first_batch, "index", None)
-        self._images = ids is not None and len(ids) > 1 and not ids.any()
+        #: The one whose batches we get; None until a read has shown it.
+        self._core: Any = None
+        #: The batch that showed it, to be given again, and whether that opens the data.
+        self._first: list[Any] = []
+        self._untouched = False
+        self._images = False
         #: Two resets bring it to the start, so that an abandoned pass needn't be read out.
         self._rewinds = False
         #: A user's class has called reset() on reaching the end.
@@ -61,13 +82,20 @@ class MXDataIterSource(DataIterSource):
         self._carry: RowQueue | None = None
         self._open: Iterator[Batch] = iter(())
         self._only_batch: Batch | None = None
+        self._records: Records | None = None
         #: Set once all batches are known to look alike. The iterator's threads fill the cores, so
         #: the time spent describing each batch anew would be taken from them.
         self._names: tuple[Hashable, ...] = ()
+        self._checks_labels = True
 
-    def steps(self) -> Iterator[Batch]:
+    def steps(self, moved: bool) -> Iterator[Batch]:
+        if self._cores and self._core is None:
+            self._find_core()
+        if self._core is None:
+            yield from self._rest_of_pass() if self._first else super().steps(moved)
+            return
         if self._only_batch is None:
-            self._open = self._pass(self._rewind())
+            self._open = self._pass(self._rewind(moved or self._core._debug_at_begin is not None))
             # Not `yield from`, which would close the pass if this generator is dropped.
             for batch in self._open:  # noqa: UP028
                 yield batch
@@ -76,18 +104,45 @@ class MXDataIterSource(DataIterSource):
 
     def place(self) -> Any:
         # A user's class may read its iterator from a thread of its own.
-        return super().place(), self._iterator is self._core and self._core._debug_at_begin is None
+        return self._iterator is self._core and self._core._debug_at_begin is None
 
     def disturbed(self) -> bool:
-        return self.place() != self._left_at or self._core._debug_at_begin is not None
+        if self._core is None:
+            return super().disturbed()
+        return self._moved() or self._core._debug_at_begin is not None
 
     def length(self) -> Length:
         known = self._total is not None and self._iterator is self._core
         return Length.of(self._total or 0, self._size) if known else super().length()
 
+    def close(self) -> None:
+        self._open = iter(())  # It refers to us, and would keep the iterator's buffers in a cycle.
+
+    def _find_core(self) -> None:
+        """Read one batch, and see which C++ iterator it came from."""
+        openings = {id(core): core.first_batch for core in self._cores}
+        # One that has been used may be in mid-pass, where a reset is the last resort.
+        for resets in [True] if all(openings.values()) else [False, True]:
+            with noting_reads(self._cores) as read:
+                if resets:
+                    with _ignoring_reset([core for core in self._cores if core.first_batch]):
+                        super()._reset()
+                self._watch.before_pass()
+                self._first = []
+                self._first = [self._next()]
+            if read:
+                self._core, opening = read[0], openings[id(read[0])]
+                self._size: int = self._core.batch_size
+                self._untouched = opening is not None
+                # Of all the C++ iterators, ImageRecordIter alone gives 0 as every row's id.
+                ids = getattr(opening, "index", None)
+                self._images = ids is not None and len(ids) > 1 and not ids.any()
+                return
+        self._cores = []
+
     def _pass(self, queue: RowQueue) -> Iterator[Batch]:
         carried = seen = queue.rows
-        untouched = self._core.first_batch is not None
+        untouched, self._untouched = self._untouched, False
         for before, read, is_last in self._sweep():
             seen += read.batch.rows
             if not is_last:
@@ -105,24 +160,24 @@ class MXDataIterSource(DataIterSource):
             if filler and self._wraps is None:
                 self._wraps = self._images or _wrapped(before, read)
             if not filler or self._wraps is not None:
-                self._carry = _tail(read, filler if self._wraps else 0)
+                self._carry = _last_rows(read, filler if self._wraps else 0)
+        self._checks_labels = False
         if self._total and self._total < self._size:
             # With fewer rows than a batch, a later wrap would overrun the file and fail.
             self._only_batch = self._pop(queue)
         while queue.rows:
             yield self._pop(queue)
 
-    def _rewind(self) -> RowQueue:
+    def _rewind(self, moved: bool) -> RowQueue:
         """Bring the iterator to a pass's start, and return the rows that it will leave out."""
-        if self.disturbed():
+        if self._untouched:
+            return RowQueue()  # A reset could lose its first rows.
+        if moved:
             self._carry, self._resets_itself = None, False
         else:
             while not self._rewinds and next(self._open, None):
                 pass
         carry, self._carry = self._carry, None
-        self._claim()
-        if self._core.first_batch is not None:
-            return RowQueue()  # Untouched: a reset could lose its first rows.
         if carry is None and not self._rewinds:
             carry = self._find_place()
         if carry is None:
@@ -147,7 +202,7 @@ class MXDataIterSource(DataIterSource):
                 return RowQueue()
             if not self._images and (wraps := _wrapped(before, last)) is not None:
                 self._wraps = wraps
-                return _tail(last, last.pad * wraps)
+                return _last_rows(last, last.pad * wraps)
             if not accounts:
                 accounts = {(self._total, 0, True), (self._total, last.pad, True), (None, 0, False)}
                 continue
@@ -160,7 +215,7 @@ class MXDataIterSource(DataIterSource):
             }
             if len(accounts) == 1:
                 self._total, carried, self._wraps = accounts.pop()
-                return _tail(last, carried)
+                return _last_rows(last, carried)
             if not accounts:
                 break
         raise self._lost_count()
@@ -179,32 +234,30 @@ class MXDataIterSource(DataIterSource):
 
     def _read(self) -> _Read | None:
         item = self._next()
-        # next() sets this flag to False and reset() to True, so None shows any other reader.
-        self._resets_itself = item is None and getattr(self._core, "_debug_at_begin", None) is True
+        self._resets_itself = item is None and self._core._debug_at_begin is True
         self._core._debug_at_begin = None
         if item is None:
             return None
+        ids = getattr(item, "index", None)
         if self._names:
             fields = [host.duplicate(host.view(array)) for array in item.data + item.label]
-            return _Read(Batch(self._names, fields, self._size, owned=True), item.pad, item.index)
-        batch = self._parse(item, trim=False)
-        self._axes = self.axes_of(batch)
-        if self._iterator is self._core and not any(map(is_csr, batch.arrays)):
-            self._names = batch.names
-        return _Read(batch, getattr(item, "pad", None) or 0, getattr(item, "index", None))
+            batch = Batch(self._names, fields, self._size, owned=True, index=ids)
+        else:
+            self._records = self._records or Records(self._iterator)
+            batch = self._records.read(self, item, trim=False)
+            self._axes = self.axes_of(batch)
+            if self._iterator is self._core and not any(map(is_csr, batch.arrays)):
+                self._names = batch.names
+        return _Read(batch, getattr(item, "pad", None) or 0, ids)
 
     def _next(self) -> Any:
+        if self._first:
+            return self._first.pop()
         if self._items is not None:
             return super()._next()
         # A class's own __iter__ may begin with a reset, which would be one too many.
-        ready = [c for c in self._cores if c.first_batch or getattr(c, "_debug_at_begin", None)]
-        for core in ready:
-            core.reset = lambda: None
-        try:
+        with _ignoring_reset([c for c in self._cores if c.first_batch or c._debug_at_begin]):
             return super()._next()
-        finally:
-            for core in ready:
-                del core.reset
 
     def _reset(self) -> None:
         if not self._resets_itself:
@@ -212,16 +265,53 @@ class MXDataIterSource(DataIterSource):
         self._resets_itself = False
 
     def _pop(self, queue: RowQueue) -> Batch:
-        return queue.pop(min(self.batch_size or self._size, queue.rows), self._axes)
+        batch = queue.pop(min(self.traits.batch_size or self._size, queue.rows), self._axes)
+        if self._images:
+            batch.index = None
+        elif self._checks_labels:
+            labels = [a for n, a in zip(batch.names, batch.arrays) if n in self.traits.labels]
+            self._checks_labels = all(map(_check_classes, labels))
+        return batch
 
     def _lost_count(self, how: str = "gives a different number of rows in each pass") -> Exception:
         return RuntimeError(
-            f"this {self.name} {how}, so its filler can't be told from its data. Keep the file "
-            "unchanged, and inside your class put each MXNet iterator in a DataLoaderIter."
+            f"this {self.traits.name} {how}, so its filler can't be told from its data. Keep the "
+            "file unchanged, and inside your class put each MXNet iterator in a DataLoaderIter."
         )
 
 
-def _tail(read: _Read, rows: int) -> RowQueue:
+@contextlib.contextmanager
+def _ignoring_reset(cores: list[MXDataIter]) -> Iterator[None]:
+    """Shield iterators that stand at a pass's start, where one more reset would lose rows."""
+    try:
+        for core in cores:
+            core.reset = lambda: None
+        yield
+    finally:
+        for core in cores:
+            vars(core).pop("reset", None)
+
+
+def _check_classes(labels: Any) -> bool:
+    """Warn of whole numbers that the parser has missed. Returns whether to look at later ones."""
+    if is_csr(labels) or labels.dtype != np.float32:
+        return False
+    whole = np.rint(labels)
+    if (labels == whole).all():
+        return True
+    # Above 2^16, an honest fraction can be as close as that.
+    if np.abs(whole).max() < 2**16 and (abs(labels - whole) <= abs(whole) * 2**-22).all():
+        warnings.warn(
+            f"a label is {labels[labels != whole][0]!s}, and the others are whole numbers or as "
+            "near to one. MXNet's parser misreads numbers such as 1.05e+02, and its losses and "
+            "metrics cut 104.99999 down to class 104. Write the labels as integers, as in "
+            "np.savetxt(path, labels, fmt='%d').",
+            stacklevel=2,
+        )
+    return False
+
+
+def _last_rows(read: _Read, rows: int) -> RowQueue:
     queue = RowQueue()
     queue.push(read.batch, start=read.batch.rows - rows)
     return queue

@@ -2,31 +2,55 @@
 
 from __future__ import annotations
 
+import os
+import threading
 from typing import Any, Iterator
 
 from ..batch.record import Batch
-from .base import Source, taken_over
+from .base import PassPlan, Source, taken_over
+from .notes import notes_on
 
 
 class CursorSource(Source):
     """Notices another reader, who would otherwise take rows out of a pass unseen."""
 
-    _left_at: Any = None
+    def __init__(self, name: str, shared: object, **traits: Any) -> None:
+        super().__init__(name, **traits)
+        self._notes = notes_on(shared)
+        self._left_at: Any = None
 
-    def steps(self) -> Iterator[Batch]:
-        """Start the foreign object again, and give one pass."""
+    def steps(self, moved: bool) -> Iterator[Batch]:
+        """Start the foreign object again, and give one pass.
+
+        :param moved: Someone else may have used it since our last read.
+        """
         raise NotImplementedError
 
     def place(self) -> Any:
-        """A value that changes whenever the foreign object is read or started again."""
-        raise NotImplementedError
+        """A value that changes whenever the foreign object is read, where that can be seen."""
 
-    def batches(self) -> Iterator[Batch]:
-        for batch in self.steps():
-            self._left_at = self.place()
+    def lock(self) -> Any:
+        """The thread of an adapter that was left in mid-pass may still be reading."""
+        key = f"lock in {os.getpid()}"  # A fork may inherit a lock that no thread will release.
+        return self._notes.get(key) or self._notes.setdefault(key, threading.RLock())
+
+    def read(self, plan: PassPlan, skip: int) -> Iterator[Batch]:
+        steps = None
+        while True:
+            with self.lock():
+                if steps is None:
+                    steps = self.steps(self._moved())
+                    self._notes["pass"] = object()
+                elif self._moved():
+                    raise taken_over(self.traits.name)
+                batch = next(steps, None)
+                self._left_at = self._notes["pass"], self.place()
+            if batch is None:
+                return
             yield batch
-            if self.place() != self._left_at:
-                raise taken_over(self.name)
 
     def disturbed(self) -> bool:
-        return bool(self.place() != self._left_at)
+        return self._moved()
+
+    def _moved(self) -> bool:
+        return bool((self._notes.get("pass"), self.place()) != self._left_at)

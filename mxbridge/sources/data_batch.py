@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Sequence
+from typing import Any, NamedTuple, Optional, Sequence
 
 import numpy as np
-from mxnet.io import DataBatch, DataDesc, DataIter, MXDataIter, ResizeIter
+from mxnet.io import DataBatch, DataDesc, MXDataIter
 
 from ..batch import arrays
+from .base import Stated
+from .inspection import acts_as_data_iter as acts_as_data_iter
+from .inspection import held_by, rolls_over
 from .notes import notes_on
 
 _LISTS = (list, tuple)
+Descs = Optional[Sequence[DataDesc]]
 
 
 class ExactBatch(DataBatch):
@@ -31,6 +35,8 @@ class Contents(NamedTuple):
     pad: int
     index: Any
     bucket_key: Any
+    #: The rows of a full batch, if they are declared.
+    size: int | None
 
 
 def descriptors(holder: Any, side: str) -> list[DataDesc]:
@@ -61,10 +67,11 @@ def descriptors(holder: Any, side: str) -> list[DataDesc]:
 
 def read_batch(
     batch: Any,
-    data_descs: Sequence[DataDesc] | None,
-    label_descs: Sequence[DataDesc] | None,
+    data_descs: Descs,
+    label_descs: Descs,
     *,
     ignore_pad: bool = False,
+    stated: Stated | None = None,
 ) -> Contents:
     """Read a DataBatch, or a list of them with one for each device.
 
@@ -74,9 +81,15 @@ def read_batch(
     :param data_descs: What the batch's iterator declares. They give the size of a full batch, and
         the batch axis of each field unless the batch has descriptors of its own.
     :param ignore_pad: Take every row as real.
+    :param stated: Layouts that override those of any descriptor.
     """
     if isinstance(batch, list) and batch:
-        return _read_parts(batch, data_descs or (), label_descs or (), ignore_pad)
+        # Declared sizes may be a device's or the whole's, so they say nothing of a part's pad.
+        parts = [
+            read_batch(b, data_descs, label_descs, ignore_pad=True, stated=stated) for b in batch
+        ]
+        pads = [0 if ignore_pad else getattr(each, "pad", None) or 0 for each in batch]
+        return _without_filler(parts, pads, data_descs, label_descs, stated)
     data: Any = getattr(batch, "data", None)
     if not isinstance(data, _LISTS) or not data:
         raise TypeError(
@@ -85,15 +98,15 @@ def read_batch(
         )
     own_data, own_label = descriptors(batch, "data"), descriptors(batch, "label")
     label = [each for each in getattr(batch, "label", None) or () if each is not None]
+    descs = own_data or data_descs
     if isinstance(data[0], _LISTS):
-        data = _joined(data, own_data or data_descs or ())
-        label = _joined(label, own_label or label_descs or ())
-    rows = _rows(data, own_data or data_descs or ())
+        data = _joined(data, descs, stated, 0)
+        label = _joined(label, own_label or label_descs, stated, len(data))
     key, pad = getattr(batch, "bucket_key", None), None if ignore_pad else getattr(batch, "pad", 0)
+    # Each bucket may have a batch size of its own.
+    rows, size = _rows(data, descs, data_descs if key is None else own_data, stated)
     if pad and type(batch) is not ExactBatch:
-        # Each bucket may have a batch size of its own.
-        declared = own_data if key is not None or not data_descs else data_descs
-        pad = _filler(pad, rows, batch_size_of(declared))
+        pad = _filler(pad, rows, size)
         if pad and pad == rows:
             warnings.warn(
                 f"a batch of {rows} rows reports pad={pad}, which would leave it no real row, so "
@@ -103,15 +116,7 @@ def read_batch(
             )
             pad = 0
     pad, index = pad or 0, getattr(batch, "index", None)
-    return Contents(data, label, own_data, own_label, rows - pad, pad, index, key)
-
-
-def batch_size_of(descs: Sequence[DataDesc]) -> int | None:
-    """The rows that descriptors declare, which are those of the first field that has any."""
-    for desc in descs:
-        if 0 <= (axis := _axis(desc)) < len(desc[1] or ()):
-            return max(int(desc[1][axis] or 0), 0) or None  # None, 0 and -1 leave it open.
-    return None
+    return Contents(data, label, own_data, own_label, rows - pad, pad, index, key, size)
 
 
 def pad_is_reliable(iterator: Any) -> bool:
@@ -121,42 +126,6 @@ def pad_is_reliable(iterator: Any) -> bool:
     )
 
 
-def rolls_over(iterator: Any) -> bool:
-    """Whether ``pad`` counts real rows that were left over from the pass before."""
-    return getattr(iterator, "__dict__", {}).get("last_batch_handle") == "roll_over"
-
-
-def acts_as_data_iter(thing: Any) -> bool:
-    def has(name: str) -> bool:
-        return hasattr(type(thing), name) or hasattr(thing, name)  # The first runs no property.
-
-    return isinstance(thing, DataIter) or (
-        has("reset") and has("provide_data") and any(map(has, ("__next__", "next", "__iter__")))
-    )
-
-
-def held_by(iterator: Any, resized: bool = False) -> list[Any]:
-    """An iterator and those in its attributes, however deep they lie.
-
-    This is the one search of a user's attributes. A class that hands on a stock iterator's batches
-    hands on its faults too, and nothing in the batches shows them.
-
-    :param resized: Look inside a ResizeIter too, whose passes are not those of its iterator.
-    """
-    found = {id(iterator): iterator}
-    for each in (queue := [iterator]):
-        if isinstance(each, ResizeIter) and not resized:
-            continue
-        for value in list(getattr(each, "__dict__", {}).values()):
-            values = value.values() if isinstance(value, dict) else value
-            for inner in values if isinstance(value, (list, tuple, dict)) else [value]:
-                if not hasattr(type(inner), "reset"):
-                    break  # It may be a list of millions of samples.
-                if id(inner) not in found and acts_as_data_iter(inner):
-                    queue.append(found.setdefault(id(inner), inner))
-    return queue
-
-
 def _as_descriptors(given: Iterable[Any]) -> list[DataDesc]:
     entries = given.items() if isinstance(given, Mapping) else given
     entries = [each for each in entries if each is not None and each != []]
@@ -164,7 +133,7 @@ def _as_descriptors(given: Iterable[Any]) -> list[DataDesc]:
         return [each if isinstance(each, DataDesc) else _from_tuple(*each) for each in entries]
     joined = []
     for field in zip(*map(_as_descriptors, entries)):  # One list for each device.
-        first, axis = field[0], _axis(field[0])
+        first, axis = field[0], DataDesc.get_batch_axis(field[0].layout)
         shape = arrays.with_length(first.shape, axis, sum(each.shape[axis] for each in field))
         joined.append(DataDesc(first.name, shape, first.dtype, first.layout))
     return joined
@@ -176,20 +145,23 @@ def _from_tuple(name: str, shape: Any, *more: Any) -> DataDesc:
     return DataDesc(name, () if shape is None else tuple(shape), *more)
 
 
-def _axis(desc: Any) -> int:
-    return int(DataDesc.get_batch_axis(getattr(desc, "layout", None)))
+def _axis(descs: Descs, field: int, array: Any, stated: Stated | None, first: int = 0) -> int:
+    desc = descs[field] if descs and field < len(descs) else None
+    layout = stated and stated(first + field if desc is None else desc[0], array)
+    return (layout or getattr(desc, "layout", None) or "N").find("N")
 
 
-def _axes(count: int, descs: Sequence[DataDesc]) -> list[int]:
-    return [_axis(descs[field]) if field < len(descs) else 0 for field in range(count)]
-
-
-def _rows(data: Sequence[Any], descs: Sequence[DataDesc]) -> int:
+def _rows(
+    data: Sequence[Any], descs: Descs, declared: Descs, stated: Stated | None
+) -> tuple[int, int | None]:
+    """The rows of the first field that has any, and those that are declared for it."""
     for field, array in enumerate(data):
-        axis, shape = _axis(descs[field]) if field < len(descs) else 0, arrays.shape_of(array)
+        axis, shape = _axis(descs, field, array, stated), arrays.shape_of(array)
         if 0 <= axis < len(shape):
-            return shape[axis]
-    return 0
+            full = (declared[field][1] or ()) if declared and field < len(declared) else ()
+            size = full[axis] if len(full) == len(shape) else None
+            return shape[axis], int(size) if size and size > 0 else None
+    return 0, None
 
 
 def _filler(pad: Any, rows: int, size: int | None) -> int:
@@ -204,31 +176,39 @@ def _filler(pad: Any, rows: int, size: int | None) -> int:
     )
 
 
-def _read_parts(
-    batches: list[Any], data: Sequence[DataDesc], label: Sequence[DataDesc], ignore_pad: bool
+def _without_filler(
+    parts: list[Contents], pads: list[Any], data: Descs, label: Descs, stated: Stated | None
 ) -> Contents:
-    # Declared sizes may be a device's or the whole batch's, so they say nothing of a part's pad.
-    parts = [read_batch(batch, data, label, ignore_pad=True) for batch in batches]
-    pads = [0 if ignore_pad else getattr(batch, "pad", None) or 0 for batch in batches]
     counts = [part.rows - _filler(pad, part.rows, None) for part, pad in zip(parts, pads)]
     first, index = parts[0], None
     if all(np.shape(part.index) == (part.rows,) for part in parts):
         index = np.concatenate([part.index[:count] for part, count in zip(parts, counts)])
     return first._replace(
-        data=_joined([part.data for part in parts], first.data_descs or data, counts),
-        label=_joined([part.label for part in parts], first.label_descs or label, counts),
+        data=_joined([part.data for part in parts], first.data_descs or data, stated, 0, counts),
+        label=_joined(
+            [part.label for part in parts],
+            first.label_descs or label,
+            stated,
+            len(first.data),
+            counts,
+        ),
         rows=sum(counts),
         index=index,
+        size=sum(part.rows for part in parts),
     )
 
 
 def _joined(
-    parts: Sequence[Sequence[Any]], descs: Sequence[DataDesc], counts: Sequence[int] = ()
+    parts: Sequence[Sequence[Any]],
+    descs: Descs,
+    stated: Stated | None,
+    first: int,
+    counts: Sequence[int] = (),
 ) -> list[Any]:
     """Each field of all devices' arrays in one array: the first ``counts`` rows, or all of them."""
     if not parts:
         return []
-    axes = _axes(len(parts[0]), descs)
+    axes = [_axis(descs, field, array, stated, first) for field, array in enumerate(parts[0])]
     shapes = [[arrays.shape_of(array) for array in part] for part in parts]
     rest = [[arrays.with_length(*each, 0) for each in zip(own, axes)] for own in shapes]
     if not all(isinstance(part, _LISTS) and len(part) == len(axes) for part in parts) or any(

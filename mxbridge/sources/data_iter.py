@@ -3,93 +3,104 @@
 from __future__ import annotations
 
 import inspect
+import warnings
 from typing import Any, Iterator
 
 from mxnet import nd
 from mxnet.image import ImageDetIter, ImageIter
-from mxnet.io import DataIter, NDArrayIter, ResizeIter
+from mxnet.io import DataIter, NDArrayIter
 from mxnet.rnn import BucketSentenceIter
 
 from ..batch.record import Batch
-from .base import Length
+from .base import Length, len_of
 from .cursor import CursorSource
-from .data_batch import acts_as_data_iter as acts_as_data_iter
-from .records import from_data_batch
+from .data_batch import descriptors
+from .inspection import Watch, cursor_of, rolls_over
+from .records import Records
 
 _NEW_ARRAYS_EACH_BATCH = (NDArrayIter, ImageIter, ImageDetIter)
-_CURSORS = {
-    NDArrayIter: "cursor",
-    ImageIter: "cur",
-    ImageDetIter: "cur",
-    BucketSentenceIter: "curr_idx",
-}
 
 
 class DataIterSource(CursorSource):
     def __init__(self, iterator: Any) -> None:
-        super().__init__(type(iterator).__name__)
+        stock = type(iterator) in _NEW_ARRAYS_EACH_BATCH
+        super().__init__(type(iterator).__name__, iterator, steady=stock)
         _refuse_mispaired_labels(iterator)
         self._iterator = iterator
-        self._copy = type(iterator) not in _NEW_ARRAYS_EACH_BATCH
-        # Under roll_over, pad counts real rows that were left over from the pass before.
-        self._rolls_over = any(
-            getattr(each, "last_batch_handle", None) == "roll_over" for each in within(iterator)
-        )
-        self.continues = self._rolls_over
-        self._snapshot: dict[str, Any] = {}
+        self._watch = Watch(iterator)
+        self._inner_cursors: list[int | None] = []
         #: What gives this pass's batches; None until the class's own __iter__ has made it.
         self._items: Any = None if _iterates_apart(iterator) else iterator
         key = getattr(iterator, "default_bucket_key", None)
         if key is not None:
-            descs = [*iterator.provide_data, *(iterator.provide_label or ())]
-            self.default_bucket = key, {desc[0]: tuple(desc[1]) for desc in descs}
-        self.steady = type(iterator) in _NEW_ARRAYS_EACH_BATCH
+            descs = descriptors(iterator, "data") + descriptors(iterator, "label")
+            self.learn(default_bucket=(key, {desc.name: tuple(desc.shape) for desc in descs}))
 
-    def steps(self) -> Iterator[Batch]:
-        self._claim()
+    def steps(self, moved: bool) -> Iterator[Batch]:
         # A needless reset would draw another shuffle, and under roll_over lose the kept rows.
         if not _at_start(self._iterator):
             self._reset()
-        first = True
-        while (item := self._next()) is not None:
-            batch = self._parse(item, trim=not self._rolls_over)
-            if first:
-                self._snapshot, first = attributes(self._iterator), False
-            if batch.rows:
-                yield batch
+        self._watch.before_pass()
+        return self._rest_of_pass()
 
     def place(self) -> Any:
-        iterator = self._iterator
-        cursor = _CURSORS.get(type(iterator))
-        return getattr(iterator, "_mxbridge_lap", None), cursor and getattr(iterator, cursor)
+        return cursor_of(self._iterator)
 
     def disturbed(self) -> bool:
-        # Any changed attribute counts here, where a false alarm only starts the pass again.
-        now = attributes(self._iterator)
-        return any(now.get(name) is not value for name, value in self._snapshot.items())
+        # A thread in the user's class can give a false alarm, which only starts the pass again.
+        inner = not self.traits.continues and self._inner_cursors != self._cursors_inside()
+        return super().disturbed() or self._watch.moved_since() or inner
 
     def length(self) -> Length:
         iterator = self._iterator
         if type(iterator) is BucketSentenceIter:
             return Length(len(iterator.idx), iterator.batch_size)
-        rows = self._rows()
-        if rows is None or self._rolls_over:
-            return Length(len(iterator)) if hasattr(iterator, "__len__") else Length()
+        rows = _rows_in(iterator)
+        if rows is None or rolls_over(iterator):
+            return Length(len_of(iterator))
         if iterator.last_batch_handle == "discard":
             rows -= rows % iterator.batch_size
         return Length.of(rows, iterator.batch_size)
 
     def identity(self) -> dict[str, Any]:
-        return {"samples": self._rows()}
+        return {"samples": _rows_in(self._iterator)}
 
-    def _rows(self) -> int | None:
-        # ImageDetIter is left out: it skips the images whose boxes an augmenter has cropped away.
-        count = {NDArrayIter: "num_data", ImageIter: "num_image"}.get(type(self._iterator))
-        return getattr(self._iterator, count) if count else None
+    def _rest_of_pass(self) -> Iterator[Batch]:
+        records, rows, watch = None, 0, self._watch
+        while True:
+            item = self._next()
+            watch.after_read()
+            self._inner_cursors = self._cursors_inside()
+            if item is None:
+                break
+            records = records or Records(self._iterator)
+            rolls = any(map(rolls_over, watch.moving))
+            if rolls and not self.traits.continues:
+                self.learn(continues=True)
+            batch = records.read(self, item, trim=not rolls, copy=not self.traits.steady)
+            rows += batch.rows
+            if batch.rows:
+                yield batch
+        if records and not records.filler:
+            self._warn_of_hidden_filler(rows)
 
-    def _claim(self) -> None:
-        """Mark the pass, so that other adapters notice it even where the cursor can't be seen."""
-        self._iterator._mxbridge_lap = object()
+    def _warn_of_hidden_filler(self, rows: int) -> None:
+        for inner in self._watch.moving[1:]:
+            real = _rows_in(inner)
+            if (
+                real
+                and inner.last_batch_handle == "pad"
+                and 0 < rows - real == -real % inner.batch_size
+            ):
+                warnings.warn(
+                    f"this {self.traits.name} gave {rows} rows and no pad, but the "
+                    f"{type(inner).__name__} inside it has {real}, so the rest was filler. Pass on "
+                    "that iterator's pad, as in DataBatch(data, label, pad=batch.pad).",
+                    stacklevel=2,
+                )
+
+    def _cursors_inside(self) -> list[int | None]:
+        return list(map(cursor_of, self._watch.moving[1:]))
 
     def _reset(self) -> None:
         self._end_pass()
@@ -109,27 +120,11 @@ class DataIterSource(CursorSource):
         if self._items is not self._iterator:
             self._items = None
 
-    def _parse(self, item: Any, trim: bool) -> Batch:
-        return from_data_batch(self, item, self._iterator, trim, self._copy)
 
-
-def within(iterator: Any) -> list[Any]:
-    """An iterator and all whose passes it may hand on, however deep they lie."""
-    found = [iterator]
-    for each in found:
-        # ResizeIter's pass is not that of the iterator inside it.
-        for value in () if isinstance(each, ResizeIter) else attributes(each).values():
-            values = value.values() if isinstance(value, dict) else value
-            for inner in values if isinstance(value, (list, tuple, dict)) else [value]:
-                if not hasattr(type(inner), "reset"):
-                    break  # It may be a list of millions of samples.
-                if not any(inner is other for other in found) and acts_as_data_iter(inner):
-                    found.append(inner)
-    return found
-
-
-def attributes(thing: Any) -> dict[str, Any]:
-    return dict(getattr(thing, "__dict__", {}))
+def _rows_in(iterator: Any) -> int | None:
+    # ImageDetIter is left out: it skips the images whose boxes an augmenter has cropped away.
+    count = {NDArrayIter: "num_data", ImageIter: "num_image"}.get(type(iterator))
+    return getattr(iterator, count) if count else None
 
 
 def _iterates_apart(iterator: Any) -> bool:

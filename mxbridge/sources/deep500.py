@@ -14,10 +14,10 @@ from .cursor import CursorSource
 
 class Deep500Source(CursorSource):
     def __init__(self, sampler: Any) -> None:
-        super().__init__(type(sampler).__name__)
+        super().__init__(type(sampler).__name__, sampler)
         self._sampler = sampler
 
-    def steps(self) -> Iterator[Batch]:
+    def steps(self, moved: bool) -> Iterator[Batch]:
         self._sampler.reset()
         for item in self._sampler:
             # ChoiceSampler leaves its samples unstacked.

@@ -11,7 +11,7 @@ from ..batch.record import Batch, unpack
 from ..fetch import stock_pool
 from ..fetch.fetcher import Fetcher
 from ..fetch.workers import Workers
-from .base import PassPlan, Length, Source, warn_of_other_order
+from .base import Length, PassPlan, Source, len_of, warn_of_other_order
 from .orders import StockOrder, order_of
 
 
@@ -29,21 +29,26 @@ def is_stock_loader(loader: Any) -> bool:
 
 
 class GluonSource(Source):
-    seeks = True
-
     def __init__(self, loader: DataLoader) -> None:
-        super().__init__("DataLoader")
-        self._loader = loader
         sampler = loader._batch_sampler
-        self._order = order_of(sampler)
+        self._loader, self._order = loader, order_of(sampler)
+        super().__init__(
+            "DataLoader",
+            batch_size=self._order.batch_size,
+            total_rows=self._order.total_rows,
+            bucket_keys=getattr(sampler, "bucket_keys", None),
+            lockstep=getattr(sampler, "num_parts", 1) > 1,
+            seeks=True,
+        )
         self._workers: Workers | None = None
         self._length: Length | None = None
-        self.batch_size, self.total_rows = self._order.batch_size, self._order.total_rows
-        self.bucket_keys = getattr(sampler, "bucket_keys", None)
-        self.lockstep = getattr(sampler, "num_parts", 1) > 1
+        stock_pool.keep_endable(loader, self)
 
     def plan_pass(self) -> PassPlan:
         return self._order.plan_pass()
+
+    def check(self, plan: PassPlan, skip: int) -> None:
+        self._order.check(plan, skip)
 
     def restore(self, plan: PassPlan) -> None:
         self._order.restore(plan)
@@ -52,13 +57,19 @@ class GluonSource(Source):
         loader = self._loader
         # Planned for each pass, since a dataset's arrays may be replaced between epochs.
         fetcher = Fetcher(loader._dataset, loader._batchify_fn)
-        self.path, self.reason = fetcher.path, fetcher.reason
-        self.batch_major = fetcher.stacks
-        self.steady = fetcher.stacks and isinstance(self._order, StockOrder)
-
+        self.learn(
+            path=fetcher.path,
+            reason=fetcher.reason,
+            batch_major=fetcher.stacks,
+            text=not fetcher.stacks,
+            steady=fetcher.stacks and isinstance(self._order, StockOrder),
+            background=bool(loader._num_workers) and not fetcher.quick,
+        )
         begun = stock_pool.take_begun_pass(loader)
         if begun is not None and not skip:
-            self.path, self.reason = "ordinary", "auto_reload=True had begun this pass"
+            self.learn(
+                path="ordinary", reason="auto_reload=True had begun this pass", background=True
+            )
             plan["begun"] = True
             yield from (unpack(item) for item in begun)
             return
@@ -73,11 +84,7 @@ class GluonSource(Source):
         return self._length or self._order.length()
 
     def identity(self) -> dict[str, Any]:
-        try:
-            samples = len(self._loader._dataset)
-        except (TypeError, NotImplementedError):
-            samples = None
-        return {"samples": samples, **self._order.identity()}
+        return {"samples": len_of(self._loader._dataset), **self._order.identity()}
 
     def epochs(self) -> dict[str, int]:
         return self._order.epochs()
@@ -93,13 +100,13 @@ class GluonSource(Source):
         self, fetcher: Fetcher, order: Iterator[Any], plan: PassPlan, skip: int
     ) -> Iterator[Batch]:
         loader = self._loader
-        if loader._num_workers and not loader._thread_pool:
-            stock_pool.rest(loader._worker_pool)
         if not loader._num_workers or fetcher.quick:
             return map(fetcher.fetch, order)
         if loader._thread_pool:
             return stock_pool.in_threads(loader, fetcher, order)
-        if self._workers is None or self._workers.closed:
+        if self._workers is None or not self._workers.sound:
+            self.close()
+            self._order.use_up_seed()
             self._workers = Workers(loader._dataset, loader._batchify_fn, loader._num_workers)
         seed = (plan["seed"], plan["number"])
         return self._workers.load(order, seed, skip, loader._prefetch, loader._timeout)

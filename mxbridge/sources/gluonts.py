@@ -6,7 +6,8 @@ from types import GeneratorType
 from typing import Any, Iterator
 
 from ..batch.record import Batch
-from .base import Length, kind_of
+from .base import Length, PassPlan
+from .inspection import kind_of
 from .iterable import IterableSource
 
 
@@ -24,14 +25,13 @@ def _is_series(entry: Any) -> bool:
 class GluonTSSource(IterableSource):
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
-        self.name = "GluonTS loader"
-        self.endless = _is_endless(loader)
-        self.continues = self.length().batches is not None
+        name, counted = "GluonTS loader", self.length().batches is not None
+        self.learn(name=name, endless=_is_endless(loader), continues=counted)
         self._new_arrays = _ends_with_batchify(loader)
         self._unseen = True
 
-    def batches(self) -> Iterator[Batch]:
-        for batch in super().batches():
+    def read(self, plan: PassPlan, skip: int) -> Iterator[Batch]:
+        for batch in super().read(plan, skip):
             if self._unseen and _is_series(dict(zip(batch.names, batch.arrays))):
                 raise TypeError(
                     "a source must give batches, but this is a GluonTS dataset, of whole series. "

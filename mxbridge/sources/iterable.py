@@ -1,68 +1,116 @@
-"""Any iterable of batches. One that has ``reset()`` gets it each pass."""
+"""Any iterable of batches. One that has ``reset()`` gets it before each pass."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator as AnyIterator
+import operator
+import warnings
+from collections import abc
+from types import FunctionType
 from typing import Any, Iterator
 
-from ..batch.record import Batch, refuse_unstacked, unpack
-from .base import Length, Source, spent
-from .cpp_iter import cores_of
-from .records import from_data_batch, is_data_batch
+from mxnet.gluon.data import DataLoader
+
+from ..batch.record import Batch, looks_unstacked, unpack
+from .base import Length, PassPlan, Source, len_of
+from .cpp_iter import cores_of, noting_reads
+from .inspection import epochs_set
+from .records import Records, is_data_batch
 
 
 class IterableSource(Source):
     def __init__(self, iterable: Any) -> None:
-        super().__init__(type(iterable).__name__)
-        self._iterable = iterable
-        # Anything but a plain list or tuple may refill one buffer.
-        self._stored = type(iterable) in (list, tuple)
-        self._started = False
-        # A subclass of Gluon's loader that makes its own batches, as GluonCV's do.
-        self._usual_rows = getattr(getattr(iterable, "_batch_sampler", None), "_batch_size", 0)
-        self.endless = isinstance(iterable, itertools.cycle) or (
-            isinstance(iterable, itertools.repeat) and _repeats_for_ever(iterable)
+        # A subclass of Gluon's loader makes its own batches, as GluonCV's do.
+        loader = isinstance(iterable, DataLoader)
+        super().__init__(
+            type(iterable).__name__,
+            endless=_is_endless(iterable),
+            text=loader,
+            background=bool(loader and getattr(iterable, "_num_workers", 0)),
         )
+        self._iterable = iterable
+        self._sampler = getattr(iterable, "_batch_sampler", None)
+        self._epochs_set: list[Any] = []
+        #: The last pass, None before the first, and whether it was read to its end.
+        self._last: PassPlan | None = None
+        self._finished = False
+        #: It is its own iterator, and hasn't been seen to start again.
+        self._may_go_on = isinstance(iterable, abc.Iterator)
 
-    def batches(self) -> Iterator[Batch]:
+    def read(self, plan: PassPlan, skip: int) -> Iterator[Batch]:
+        last, finished = self._last, self._finished
         if callable(getattr(self._iterable, "reset", None)):
             self._iterable.reset()
-        elif self._started and _one_shot(self._iterable):
-            raise spent(self.name)
-        self._started = True
-        for item in self._iterable:
-            if is_data_batch(item):
-                self._refuse_hidden_iterators()
-                yield from_data_batch(self, item, self._iterable)
-            else:
-                if self._usual_rows:
-                    refuse_unstacked(item, self._usual_rows)
-                yield unpack(item, owned=self._stored)
-
-    def _refuse_hidden_iterators(self) -> None:
-        if self.batch_size is None and cores_of(self._iterable):
-            raise TypeError(
-                f"this {self.name} hands on the batches of one of MXNet's C++ iterators, whose pad "
-                "can be corrected only inside a DataIter. Give the class provide_data and reset()."
-            )
+            self._may_go_on = False
+        doubted = self._may_go_on and last is not None
+        if doubted and not _has_own_iter(self._iterable):
+            raise self._spent()
+        self._last, self._finished, self._epochs_set = plan, False, self._told()
+        batches = self._batches()
+        first = next(batches, None)
+        if first is None and doubted:
+            raise self._spent()
+        if first is not None:
+            yield first
+        if doubted and last is not None:
+            # By now the stream has noted in the plan how this pass began.
+            self._may_go_on = not finished and plan.get("checksum") != last.get("checksum")
+            if self._may_go_on:
+                warnings.warn(
+                    f"this {self.traits.name} is its own iterator and was left in mid-pass, so "
+                    "this pass may lack the batches already read. Give it a reset() method.",
+                    stacklevel=2,
+                )
+        yield from batches
+        self._finished = True
 
     def length(self) -> Length:
-        try:
-            return Length(len(self._iterable))
-        except (TypeError, NotImplementedError):
-            return Length()
+        return Length(len_of(self._iterable))
+
+    def disturbed(self) -> bool:
+        return self._epochs_set != self._told()
+
+    def _batches(self) -> Iterator[Batch]:
+        with noting_reads(cores_of(self._iterable)) as cores:
+            items = (item for item in self._iterable)  # Its __iter__ must run only once.
+            first = list(itertools.islice(items, 1))
+        # Anything but a plain list or tuple may refill one buffer.
+        stored, records = type(self._iterable) in (list, tuple), None
+        samples = getattr(self._sampler, "_batch_size", 0)
+        for item in itertools.chain(first, items):
+            first.clear()
+            if not is_data_batch(item):
+                batch = unpack(item, owned=stored)
+                batch.unstacked = bool(samples) and looks_unstacked(item, samples)
+                yield batch
+            elif cores:
+                raise TypeError(
+                    f"this {self.traits.name} hands on the batches of one of MXNet's C++ "
+                    "iterators, whose pad can be corrected only inside a DataIter. Give the class "
+                    "provide_data and reset()."
+                )
+            else:
+                records = records or Records(self._iterable)
+                yield records.read(self, item)
+
+    def _told(self) -> list[Any]:
+        return epochs_set(self._iterable, self._sampler, getattr(self._sampler, "_sampler", None))
+
+    def _spent(self) -> RuntimeError:
+        return RuntimeError(
+            f"this {self.traits.name} is spent: it can be read only once, and a second pass was "
+            "asked for. Pass something that starts again, such as a list, a DataLoader, or an "
+            "object whose __iter__ makes a new generator."
+        )
 
 
-def _one_shot(iterable: Any) -> bool:
-    # A hand-written iterator may start again in __iter__, but not if that only returns self.
-    code = getattr(getattr(type(iterable), "__iter__", None), "__code__", None)
-    return isinstance(iterable, AnyIterator) and not (code and code.co_names)
+def _has_own_iter(iterator: Any) -> bool:
+    """Whether ``iter()`` could start it again, which for Python's own iterators it never does."""
+    method = type(iterator).__iter__
+    return isinstance(method, FunctionType) and method is not abc.Iterator.__iter__
 
 
-def _repeats_for_ever(repeat: Any) -> bool:
-    try:
-        repeat.__length_hint__()
-    except TypeError:
-        return True
-    return False
+def _is_endless(iterable: Any) -> bool:
+    if isinstance(iterable, itertools.repeat):
+        return operator.length_hint(iterable, -1) < 0
+    return isinstance(iterable, itertools.cycle)

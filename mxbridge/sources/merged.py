@@ -6,8 +6,8 @@ import functools
 import itertools
 from typing import Any, Callable, Hashable, Iterator, Mapping, Sequence
 
-from ..batch.record import Batch
-from .base import PassPlan, Length, Source, Stated
+from ..batch.record import Batch, refuse_unstacked
+from .base import Length, PassPlan, Source, Stated
 
 Opener = Callable[[Any], Source]
 
@@ -51,16 +51,18 @@ class MergedSource(Source):
         generated: Mapping[str, Callable[[int], Any]],
         renames: Sequence[Mapping[Hashable, Hashable]] = (),
     ) -> None:
-        super().__init__("merge")
+        traits = [part.traits for part in parts]
+        super().__init__(
+            "merge",
+            endless=all(each.endless for each in traits),
+            seeks=all(each.seeks for each in traits),
+            bucket_keys=traits[0].bucket_keys,
+            generated=frozenset(generated),
+        )
         self._parts = parts
         self._generated = generated
         self._renames = renames or [{}] * len(parts)
         self._described = False
-        self.endless = all(part.endless for part in parts)
-        self.continues = any(part.continues for part in parts)
-        self.seeks = all(part.seeks for part in parts)
-        self.bucket_keys = parts[0].bucket_keys
-        self.generated = frozenset(generated)
 
     def plan_pass(self) -> PassPlan:
         plans = [part.plan_pass() for part in self._parts]
@@ -72,6 +74,13 @@ class MergedSource(Source):
             {**plan, "number": latest[plan["seed"]]} if plan in seeded else plan for plan in plans
         ]
         return {"parts": plans} if any(plans) else {}
+
+    def check(self, plan: PassPlan, skip: int) -> None:
+        plans = plan.get("parts", [{}] * len(self._parts))
+        if len(plans) != len(self._parts):
+            raise ValueError(f"it is from {len(plans)} sources, not {len(self._parts)}.")
+        for part, own in zip(self._parts, plans):
+            part.check({**own}, skip)
 
     def restore(self, plan: PassPlan) -> None:
         for part, own in zip(self._parts, plan.get("parts", ())):
@@ -145,6 +154,8 @@ class MergedSource(Source):
         for name in self._generated:
             self._refuse_clash(name, origins, "a generated field")
         if not self._described:
+            for batch in batches:
+                refuse_unstacked(batch)
             self._describe(origins)
         counts = [
             batch.rows
@@ -163,29 +174,38 @@ class MergedSource(Source):
             [value for batch in batches for value in batch.arrays]
             + [function(counts[0]) for function in self._generated.values()],
             counts[0],
-            owned=not self._generated and all(batch.owned for batch in batches),
+            owned=[batch.owns(field) for batch in batches for field in range(len(batch.names))]
+            + [False] * len(self._generated),
+            index=next((batch.index for batch in batches if batch.index is not None), None),
             bucket_key=batches[0].bucket_key,
         )
 
     def _describe(self, origins: Mapping[Hashable, tuple[int, Hashable]]) -> None:
-        parts = self._parts
+        parts = [part.traits for part in self._parts]
+        first = parts[0]
         found = [(name, parts[number], own) for name, (number, own) in origins.items()]
-        self.labels = frozenset(name for name, part, own in found if own in part.labels)
-        self.layouts = {name: part.layouts[own] for name, part, own in found if own in part.layouts}
-        if parts[0].default_bucket:
-            key, shapes = parts[0].default_bucket
-            self.default_bucket = (
-                key,
-                {name: shapes[own] for name, _, own in found if own in shapes},
-            )
-        self.batch_size = max(part.batch_size or 0 for part in parts) or None
-        self.total_rows = parts[0].total_rows
-        self.steady = all(part.steady for part in parts)
-        self.batch_major = all(part.batch_major for part in parts)
-        self.prefetch = max(self.prefetch, *(part.prefetch for part in parts))
-        self.lockstep = any(part.lockstep for part in parts)
-        self.path = parts[0].path if len({part.path for part in parts}) == 1 else "mixed"
-        self.reason = "; ".join(part.reason for part in parts)
+        if first.default_bucket:
+            key, shapes = first.default_bucket
+            widest = {name: shapes[own] for name, _, own in found if own in shapes}
+            self.learn(default_bucket=(key, widest))
+        size = max(part.batch_size or 0 for part in parts)
+        saved = max(part.saved_batch_size or part.batch_size or 0 for part in parts)
+        self.learn(
+            labels=frozenset(name for name, part, own in found if own in part.labels),
+            layouts={name: part.layouts[own] for name, part, own in found if own in part.layouts},
+            batch_size=size or None,
+            saved_batch_size=None if saved == size else saved,
+            total_rows=first.total_rows,
+            steady=all(part.steady for part in parts),
+            batch_major=all(part.batch_major for part in parts),
+            text=any(part.text for part in parts),
+            continues=any(part.continues for part in parts),
+            background=any(part.background for part in parts),
+            lockstep=any(part.lockstep for part in parts),
+            prefetch=max(each.prefetch for each in (self.traits, *parts)),
+            path=first.path if len({part.path for part in parts}) == 1 else "mixed",
+            reason="; ".join(part.reason for part in parts),
+        )
         self._described = True
 
     def _refuse_clash(self, name: Hashable, origins: Mapping[Hashable, Any], second: str) -> None:
@@ -196,4 +216,4 @@ class MergedSource(Source):
             )
 
     def _title(self, number: int) -> str:
-        return f"source {number} ({self._parts[number].name})"
+        return f"source {number} ({self._parts[number].traits.name})"

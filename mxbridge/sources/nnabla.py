@@ -6,7 +6,6 @@ that crosses, so from the second epoch on some rows come twice and others never.
 
 from __future__ import annotations
 
-import threading
 from typing import Any, Iterator
 
 from ..batch.record import Batch
@@ -15,32 +14,19 @@ from .cursor import CursorSource
 
 
 class NNablaSource(CursorSource):
-    steady = True
-
     def __init__(self, iterator: Any) -> None:
-        super().__init__("NNabla iterator")
         self._iterator = iterator
-        self._size = self.batch_size = int(iterator.batch_size)
-        self._rows = self.total_rows = int(iterator.size)
+        self._size, self._rows = int(iterator.batch_size), int(iterator.size)
+        super().__init__(
+            "NNabla iterator", iterator, batch_size=self._size, total_rows=self._rows, steady=True
+        )
         # NNabla's thread reads full batches only, and its reader waits for ever after an error or
         # the end. Ours takes its place, and the iterator goes on working without one.
-        self.prefetch = int(hasattr(iterator, "_next_thread"))
+        self.learn(prefetch=int(hasattr(iterator, "_next_thread")))
         self._opening = self._end_thread()
-        self._lock = vars(iterator).setdefault("_mxbridge_lock", threading.Lock())
 
-    def batches(self) -> Iterator[Batch]:
-        batches = super().batches()
-        while True:
-            # The thread of an adapter that was left in mid-pass may still be reading.
-            with self._lock:
-                batch = next(batches, None)
-            if batch is None:
-                return
-            yield batch
-
-    def steps(self) -> Iterator[Batch]:
+    def steps(self, moved: bool) -> Iterator[Batch]:
         opening, self._opening = self._opening, None
-        self._iterator._mxbridge_lap = object()
         if opening is None:
             self._rewind()
         for start in range(0, self._rows, self._size):
@@ -48,7 +34,7 @@ class NNablaSource(CursorSource):
             yield Batch(tuple(self._iterator.variables), list(fields), len(fields[0]), ordered=True)
 
     def place(self) -> Any:
-        return self._iterator._mxbridge_lap, self._iterator.epoch, self._iterator.position
+        return self._iterator.epoch, self._iterator.position
 
     def length(self) -> Length:
         return Length.of(self._rows, self._size)

@@ -10,8 +10,9 @@ from typing import Any, Iterator
 import numpy as np
 from mxnet.gluon.data import BatchSampler, RandomSampler, SequentialSampler
 
-from ..samplers.base import SeededSampler
-from .base import PassPlan, Length, check_order
+from ..samplers.base import SeededSampler, whole
+from .base import Length, PassPlan, check_order, len_of, too_short
+from .inspection import epochs_set
 
 
 def order_of(sampler: Any) -> Order:
@@ -27,11 +28,8 @@ class Order:
         self._sampler = sampler
         # Taken from the global generator without a draw, which would change the loader's order.
         self._seed = zlib.crc32(repr(_save_random_state()).encode())
-        # A sampler that draws nothing leaves that generator as it is, so the count of passes is kept
-        # with the sampler, or each new adapter's workers would repeat the last one's draws.
-        shuffles = type(getattr(sampler, "_sampler", None)) is RandomSampler
-        kept = {} if shuffles else getattr(sampler, "__dict__", {})
-        self._laps: dict[str, int] = kept.setdefault("_mxbridge_laps", {"next": 0})
+        self._number = 0
+        self._epochs_set: list[Any] = []
         self._draws = True
         self.batch_size = getattr(sampler, "batch_size", getattr(sampler, "_batch_size", None))
         if isinstance(sampler, (list, tuple)):
@@ -39,41 +37,62 @@ class Order:
         self.total_rows: int | None = None
 
     def plan_pass(self) -> PassPlan:
-        plan: PassPlan = {"seed": self._seed, "number": self._laps["next"]}
+        plan: PassPlan = {"seed": self._seed, "number": self._number}
         if self._draws:
             plan["numpy"] = _save_random_state()
         return plan
 
+    def check(self, plan: PassPlan, skip: int) -> None:
+        whole("seed", plan["seed"], 0)
+        whole("number", plan["number"], 0)
+        if self._draws or "numpy" in plan:
+            _load_random_state(plan["numpy"], np.random.RandomState(0))
+
     def restore(self, plan: PassPlan) -> None:
         self._seed = plan["seed"]
         if "numpy" in plan:
-            _load_random_state(plan["numpy"])
+            _load_random_state(plan["numpy"], np.random)
 
     def start(self, plan: PassPlan, skip: int) -> Iterator[Any]:
-        self._laps["next"] = plan["number"] + 1
+        self._number, self._epochs_set = plan["number"] + 1, self._told()
         return self._indices(plan, skip)
 
     def length(self) -> Length:
-        try:
-            return Length(len(self._sampler))
-        except (TypeError, NotImplementedError):
-            return Length()
+        return Length(len_of(self._sampler))
 
     def identity(self) -> dict[str, Any]:
         return {"sampler": type(self._sampler).__name__}
 
     def disturbed(self) -> bool:
-        return False
+        return self._epochs_set != self._told()
 
     def epochs(self) -> dict[str, int]:
         return {}
+
+    def use_up_seed(self) -> None:
+        """Make the next order's seed another, although nothing may draw in this process.
+
+        A draw would change every later shuffle. So this changes the generator's spare normal
+        value, which is stale or else changes in its last bit, and which ``np.random.seed`` clears.
+        """
+        state: Any = np.random.get_state()
+        *rest, has_spare, spare = state
+        np.random.set_state(
+            (*rest, has_spare, np.nextafter(spare, np.inf) if has_spare else spare + 1)
+        )
+
+    def _told(self) -> list[Any]:
+        return epochs_set(self._sampler, getattr(self._sampler, "_sampler", None))
 
     def _indices(self, plan: PassPlan, skip: int) -> Iterator[Any]:
         batches = iter(self._sampler)
         first = list(itertools.islice(batches, 1))
         checksum = zlib.crc32(" ".join(str(index) for batch in first for index in batch).encode())
         check_order(type(self._sampler).__name__, plan, skip, checksum)
-        return itertools.islice(itertools.chain(first, batches), skip, None)
+        batches = itertools.chain(first, batches)
+        if sum(1 for _ in itertools.islice(batches, skip)) < skip:
+            raise too_short("DataLoader", skip)
+        return batches
 
 
 class StockOrder(Order):
@@ -91,6 +110,14 @@ class StockOrder(Order):
 
     def plan_pass(self) -> PassPlan:
         return {**super().plan_pass(), "rollover": [int(index) for index in self._sampler._prev]}
+
+    def check(self, plan: PassPlan, skip: int) -> None:
+        super().check(plan, skip)
+        kept = [whole("rollover", index, 0) for index in plan["rollover"]]
+        if type(self._inner) in (RandomSampler, SequentialSampler):
+            rows, size = len(self._inner) + len(kept), self._sampler._batch_size
+            if skip > (-(-rows // size) if self._sampler._last_batch == "keep" else rows // size):
+                raise too_short("DataLoader", skip)
 
     def restore(self, plan: PassPlan) -> None:
         super().restore(plan)
@@ -135,6 +162,15 @@ class SeededOrder(Order):
     def plan_pass(self) -> PassPlan:
         return {"seed": int(self._sampler.seed), "number": int(self._sampler.epoch)}
 
+    def check(self, plan: PassPlan, skip: int) -> None:
+        whole("seed", plan["seed"], 0)
+        whole("number", plan["number"], 0)
+        if skip > len(self._sampler):
+            raise too_short("DataLoader", skip)
+
+    def use_up_seed(self) -> None:
+        """The sampler counts its own epochs."""
+
     def restore(self, plan: PassPlan) -> None:
         self._sampler.epoch = plan["number"]
 
@@ -172,7 +208,9 @@ def _save_random_state() -> dict[str, Any]:
     return {"key": key, "rest": [int(state[2]), int(state[3]), float(state[4])]}
 
 
-def _load_random_state(state: dict[str, Any]) -> None:
+def _load_random_state(state: dict[str, Any], generator: Any) -> None:
     key = np.frombuffer(base64.b64decode(state["key"]), "<u4")
     position, has_gauss, gauss = state["rest"]
-    np.random.set_state(("MT19937", key, position, has_gauss, gauss))
+    if len(key) != 624 or whole("position", position, 0) > 624:
+        raise ValueError("NumPy's random state is incomplete.")
+    generator.set_state(("MT19937", key, position, has_gauss, gauss))

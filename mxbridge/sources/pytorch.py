@@ -5,27 +5,31 @@ from __future__ import annotations
 from typing import Any, Iterator
 
 from ..batch.record import Batch, unpack
-from .base import Length, kind_of
+from .base import Length, len_of
 from .cursor import CursorSource
+from .inspection import epochs_set, kind_of
 
 _END = object()
 
 
 class TorchSource(CursorSource):
     def __init__(self, loader: Any) -> None:
-        super().__init__("PyTorch DataLoader")
+        shared = loader if getattr(loader, "persistent_workers", False) else self
+        super().__init__("PyTorch DataLoader", shared, text=True, background=loader.num_workers > 0)
+        self._epochs_set: list[Any] = []
         self._loader = loader
         self._items: Iterator[Any] = iter(())
         self._streams = kind_of(loader.dataset, "torch", "IterableDataset")
         if self._streams:
             # Each worker has a short batch of its own, so the first may be one.
-            self.batch_size = loader.batch_size
+            self.learn(batch_size=loader.batch_size)
         elif (length := self.length()).batches == 1 and loader.batch_size:
             # Otherwise the first batch tells, since a collate_fn may make any number of rows.
-            self.batch_size, self.total_rows = loader.batch_size, length.tail
+            self.learn(batch_size=loader.batch_size, total_rows=length.tail)
 
-    def steps(self) -> Iterator[Batch]:
+    def steps(self, moved: bool) -> Iterator[Batch]:
         self.close()
+        self._epochs_set = self._told()
         self._items = iter(self._loader)
         while (item := next(self._items, _END)) is not _END:
             yield unpack(item)
@@ -35,21 +39,26 @@ class TorchSource(CursorSource):
         shared = getattr(self._loader, "_iterator", None)
         return None if shared is None else (shared._sampler_iter, shared._num_yielded)
 
+    def disturbed(self) -> bool:
+        return super().disturbed() or self._epochs_set != self._told()
+
     def length(self) -> Length:
         loader = self._loader
-        if self._streams:
-            return Length()  # With workers, its len() is a guess.
-        try:
-            batches = len(loader)
-        except (TypeError, NotImplementedError):
+        batches = None if self._streams else len_of(loader)  # A stream's len() is a guess.
+        if batches is None:
             return Length()
         if loader.batch_size is None or loader.drop_last:
             return Length(batches, loader.batch_size)
         return Length.of(len(loader.sampler), loader.batch_size)
 
     def identity(self) -> dict[str, Any]:
-        dataset = self._loader.dataset
-        return {"samples": len(dataset) if hasattr(dataset, "__len__") else None}
+        return {"samples": len_of(self._loader.dataset)}
 
     def close(self) -> None:
         self._items = iter(())  # An iterator ends its workers when the last reference to it goes.
+
+    def _told(self) -> list[Any]:
+        loader, batches = self._loader, self._loader.batch_sampler
+        return epochs_set(
+            loader.dataset, loader.sampler, batches, getattr(batches, "sampler", None)
+        )

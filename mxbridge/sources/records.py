@@ -1,93 +1,106 @@
-"""A ``DataBatch``, or a list of them with one for each device, as DALI gives."""
+"""Turns a source's DataBatches into records, under the names that they or their iterator give."""
 
 from __future__ import annotations
 
-from typing import Any, Hashable
+import warnings
+from typing import Any, Hashable, Sequence
 
-from mxnet.io import DataBatch
+from mxnet.io import DataBatch, DataDesc
 
-from ..batch.arrays import as_numpy, is_csr
+from ..batch.arrays import as_numpy, is_csr, shape_of
 from ..batch.record import Batch, join
 from .base import Source
+from .data_batch import Contents, descriptors, read_batch
 
 
 def is_data_batch(item: Any) -> bool:
     return isinstance(item[0] if type(item) is list and item else item, DataBatch)
 
 
-def from_data_batch(
-    source: Source, item: Any, iterator: Any, trim: bool = True, copy: bool = True
-) -> Batch:
-    """The batch's fields under the names it declares, or that its iterator does.
+class Records:
+    """One pass of an iterator. Make it after the first read: descriptors may need a batch."""
 
-    The source learns its labels, layouts and batch size from them.
-    """
-    parts = item if isinstance(item, list) else [item]
-    if not isinstance(getattr(parts[0], "data", None), (list, tuple)):
-        raise TypeError(
-            f"a DataIter must give DataBatch objects, but this {source.name} gave a "
-            f"{type(parts[0]).__name__}. Return mx.io.DataBatch([data], [label], pad=...)."
-        )
-    data = _describe(parts[0], iterator, "data", 0)
-    labels = _describe(parts[0], iterator, "label", len(data))
-    names = tuple(name for name, _ in data + labels)
-    source.labels = frozenset(names[len(data) :])
-    source.layouts = {name: layout for name, layout in data + labels if layout is not None}
+    def __init__(self, iterator: Any) -> None:
+        self._declared = descriptors(iterator, "data"), descriptors(iterator, "label")
+        self._nominal = getattr(iterator, "batch_size", None) or 0
+        #: The batch size lies on another axis than the one that is taken for the rows.
+        self._doubt = ""
+        #: The rows of filler that have been left out.
+        self.filler = 0
 
-    pieces, size = [], 0
-    for part in parts:
-        fields = [*part.data, *_given(part, "label")]
+    def read(self, source: Source, item: Any, trim: bool = True, copy: bool = True) -> Batch:
+        """The batch's real rows. The source learns its labels, layouts and size from the first."""
+        found = read_batch(item, *self._declared, ignore_pad=not trim, stated=source.stated)
+        data, label = found.data_descs or self._declared[0], found.label_descs or self._declared[1]
+        names = _names(data, found.data, "data", 0)
+        names += _names(label, found.label, "label", len(names))
+        fields = [*found.data, *found.label]
         if copy:
             # NumPy knows its shapes without a call into MXNet, here and in any later cut.
             fields = [field if is_csr(field) else as_numpy(field) for field in fields]
-        batch = Batch(names, fields, owned=not copy)
-        batch.bucket_key = getattr(part, "bucket_key", None)
-        axes = source.axes_of(batch)
-        rows = _count_rows(batch, axes)
-        pad = int(getattr(part, "pad", None) or 0) if trim else 0
-        if not 0 <= pad <= rows:
-            raise ValueError(
-                f"a batch of {rows} rows reports pad={pad}. Have the iterator set pad to the "
-                "number of filler rows at the batch's end."
-            )
-        batch.rows = rows - pad
-        size += rows
-        pieces.append((batch, 0, batch.rows))
-    source.batch_size = source.batch_size or max(size, getattr(iterator, "batch_size", None) or 0)
-    return join(pieces, axes) if copy or batch.rows < size else batch
-
-
-def _given(batch: Any, kind: str) -> list[Any]:
-    return [array for array in getattr(batch, kind, None) or () if array is not None]
-
-
-def _describe(batch: Any, iterator: Any, kind: str, start: int) -> list[tuple[Hashable, Any]]:
-    count = len(_given(batch, kind))
-    if not count:
-        return []
-    descs = getattr(batch, f"provide_{kind}", None) or getattr(iterator, f"provide_{kind}", None)
-    if not descs:
-        return [(position, None) for position in range(start, start + count)]
-    if len(descs) != count:
-        raise ValueError(
-            f"provide_{kind} names {[desc[0] for desc in descs]}, but the batch holds {count} "
-            f"{kind} arrays. Have the iterator declare each array that it gives."
+        batch = Batch(
+            names,
+            fields,
+            found.rows,
+            owned=not copy,
+            bucket_key=found.bucket_key,
+            index=found.index,
         )
-    return [(desc[0], getattr(desc, "layout", None)) for desc in descs]
+        batch.pad = found.pad
+        if source.traits.batch_size is None:
+            self._teach(source, batch, found, [*data, *label])
+        axes = source.axes_of(batch)
+        _check_rows(batch, axes)
+        if found.pad and self._doubt:
+            raise ValueError(self._doubt)
+        self.filler += found.pad
+        return join([(batch, 0, batch.rows)], axes) if copy or batch.pad else batch
+
+    def _teach(self, source: Source, batch: Batch, found: Contents, descs: list[DataDesc]) -> None:
+        given, nominal = found.rows + found.pad, self._nominal
+        size = max(given, found.size or nominal)
+        source.learn(
+            labels=frozenset(batch.names[len(found.data) :]),
+            layouts={desc.name: desc.layout for desc in descs if desc.layout is not None},
+            batch_size=size or None,
+            saved_batch_size=None if size == max(given, nominal) else max(given, nominal),
+        )
+        name, shape = batch.names[0], shape_of(batch.arrays[0])
+        stated = source.stated and source.stated(name, batch.arrays[0])
+        unstated = (
+            descs and descs[0].layout in (None, "NCHW") and not stated
+        )  # NCHW is the default.
+        if unstated and given == found.size != nominal and shape[1:2] == (nominal,):
+            self._doubt = (
+                f"this {source.traits.name} has batch_size={nominal}, but declares {name!r} with "
+                f"shape {shape} and no layout, so its rows are taken to be {given}. Give the "
+                "adapter or the DataDesc a layout: 'TN' if it is time-major, else 'NT'."
+            )
+            warnings.warn(self._doubt, stacklevel=2)
 
 
-def _count_rows(batch: Batch, axes: list[int]) -> int:
-    shapes = [array.shape for array in batch.arrays]
+def _names(
+    descs: list[DataDesc], given: Sequence[Any], side: str, first: int
+) -> tuple[Hashable, ...]:
+    if not (descs and given):
+        return tuple(range(first, first + len(given)))
+    if len(descs) != len(given):
+        raise ValueError(
+            f"provide_{side} names {[desc.name for desc in descs]}, but the batch holds "
+            f"{len(given)} {side} arrays. Have the iterator declare each array that it gives."
+        )
+    return tuple([desc.name for desc in descs])
+
+
+def _check_rows(batch: Batch, axes: list[int]) -> None:
+    shapes = list(map(shape_of, batch.arrays))
     rows = {
         name: shape[axis] if axis < len(shape) else None
         for name, shape, axis in zip(batch.names, shapes, axes)
         if axis >= 0
     }
-    counts = set(rows.values())
-    count = counts.pop() if len(counts) == 1 else None
-    if count is None:
+    if set(rows.values()) != {batch.rows + batch.pad}:
         raise ValueError(
             f"a batch's fields must have the same number of rows, but these have {rows} (shapes "
             f"{shapes}). If a field is time-major, give the adapter its layout, such as 'TN'."
         )
-    return count

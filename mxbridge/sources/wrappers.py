@@ -9,21 +9,24 @@ from __future__ import annotations
 from typing import Any, Iterator, Sequence
 
 from ..batch.record import Batch, join
-from .base import PassPlan, Length, Source, Stated
+from .base import Length, PassPlan, Source, Stated, Traits
 from .merged import MergedSource
 from .orders import SeededOrder
 
 
 class _Around(Source):
-    def __init__(self, inner: Source) -> None:
-        super().__init__(inner.name)
-        self._inner = inner
-        self.endless, self.continues = inner.endless, inner.continues
+    """Hands on another source's batches, and has its traits but for those given."""
 
-    def _follow(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        for batch in batches:
-            self.take_after(self._inner)
-            yield batch
+    def __init__(self, inner: Source, **own: Any) -> None:
+        self._inner = inner
+        self._own = {"seeks": False, "total_rows": None, **own}
+
+    @property
+    def traits(self) -> Traits:
+        return self._inner.traits._replace(**self._own)
+
+    def learn(self, **traits: Any) -> None:
+        self._own.update(traits)
 
     def state_layouts(self, stated: Stated) -> None:
         self.stated = stated
@@ -43,19 +46,19 @@ class ResizedSource(_Around):
     """``ResizeIter``: a fixed number of batches, the inner iterator restarting when it ends."""
 
     def __init__(self, resize_iter: Any, inner: Source) -> None:
-        super().__init__(inner)
+        super().__init__(inner, endless=False)
         self._resize_iter = resize_iter
         self._batches: Iterator[Batch] = iter(())
-        self.endless = False
-        self.continues |= not resize_iter.reset_internal
+        if not resize_iter.reset_internal:
+            self.learn(continues=True)
 
-    def batches(self) -> Iterator[Batch]:
+    def read(self, plan: PassPlan, skip: int) -> Iterator[Batch]:
         if self._resize_iter.reset_internal:
             self._batches = iter(())
         for _ in range(self._resize_iter.size):
             batch = next(self._batches, None)
             if batch is None:
-                self._batches = self._follow(self._inner.read(self._inner.plan_pass(), 0))
+                self._batches = self._inner.read(self._inner.plan_pass(), 0)
                 batch = next(self._batches, None)
             if batch is None:
                 return
@@ -79,8 +82,7 @@ class PrefetchedSource(MergedSource):
             )
         ]
         super().__init__(parts, {}, renames)
-        self.name = "PrefetchingIter"
-        self.prefetch = 1
+        self.learn(name="PrefetchingIter", prefetch=1)
 
     def read(self, plan: PassPlan, skip: int) -> Iterator[Batch]:
         # Its threads each read one batch and then wait. One that met an error has ended.
@@ -100,9 +102,12 @@ class SeededSource(_Around):
     def plan_pass(self) -> PassPlan:
         return self._order.plan_pass()
 
+    def check(self, plan: PassPlan, skip: int) -> None:
+        self._order.check(plan, 0)  # The loader may make any number of batches from the order.
+
     def read(self, plan: PassPlan, skip: int) -> Iterator[Batch]:
         self._order.restore(plan)
-        for number, batch in enumerate(self._follow(self._inner.read({}, 0))):
+        for number, batch in enumerate(self._inner.read({}, 0)):
             if not number:  # Only now has the loader surely taken its epoch.
                 self._order.move_past(plan)
             yield batch
@@ -124,38 +129,41 @@ class CountedSource(_Around):
     """A source whose last batch holds filler that only ``num_samples`` reveals."""
 
     def __init__(self, inner: Source, num_samples: int) -> None:
-        super().__init__(inner)
+        super().__init__(inner, endless=False)
         self._num_samples = num_samples
-        self.endless = False
 
     def plan_pass(self) -> PassPlan:
         return self._inner.plan_pass()
+
+    def check(self, plan: PassPlan, skip: int) -> None:
+        self._inner.check(plan, skip)
 
     def restore(self, plan: PassPlan) -> None:
         self._inner.restore(plan)
 
     def read(self, plan: PassPlan, skip: int) -> Iterator[Batch]:
         left = self._num_samples
-        for batch in self._follow(self._inner.read(plan, 0)):
+        for batch in self._inner.read(plan, 0):
             if not left:
                 raise self._miscounted("a whole batch beyond that")
-            rows = batch.rows or self.count_rows(batch.names, batch.arrays)
-            self.batch_size = self.batch_size or rows
+            rows = batch.rows or self._inner.count_rows(batch.names, batch.arrays)
+            if left == self._num_samples and not self.traits.batch_size:
+                self.learn(batch_size=rows)
             yield batch if rows <= left else join([(batch, 0, left)], self.axes_of(batch))
             left = max(0, left - rows)
-            if not left and self._inner.endless:
+            if not left and self._inner.traits.endless:
                 return
         if left:
             raise self._miscounted(f"only {self._num_samples - left} rows")
 
     def length(self) -> Length:
-        return Length.of(self._num_samples, self.batch_size or self._num_samples)
+        return Length.of(self._num_samples, self.traits.batch_size or self._num_samples)
 
     def identity(self) -> dict[str, Any]:
         return {**self._inner.identity(), "num_samples": self._num_samples}
 
     def _miscounted(self, found: str) -> ValueError:
         return ValueError(
-            f"num_samples is {self._num_samples}, but this {self.name} gave {found}. Pass the "
-            "number of rows in one pass over its data; for shorter passes use num_batches."
+            f"num_samples is {self._num_samples}, but this {self.traits.name} gave {found}. Pass "
+            "the number of rows in one pass over its data; for shorter passes use num_batches."
         )

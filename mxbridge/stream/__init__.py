@@ -1,4 +1,4 @@
-"""From a source's batches to a consumer's: names, buckets, tails, prefetch and position."""
+"""From a source's batches to a consumer's: names, buckets, last batches, prefetch and position."""
 
 from .stats import Stats
 from .stream import Options, Stream

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any, Hashable, Mapping, Sequence
 
 from ..batch.casting import checked_dtype, to_ndarray
-from ..batch.record import Batch
-from ..sources.base import Source, Stated
+from ..batch.record import Batch, is_text, refuse_unstacked
+from ..sources.base import Stated, Traits
 from .naming import Wanted, every_field, match, settle
 from .options import Options
 from .sequences import Buckets
@@ -15,7 +16,8 @@ from .sequences import Buckets
 class Fields:
     """Learns the fields from the first batch, and holds every later batch to them."""
 
-    def __init__(self, source: Source, first: Batch, options: Options) -> None:
+    def __init__(self, source: Traits, first: Batch, options: Options) -> None:
+        refuse_unstacked(first)
         wanted = options.wanted or every_field(first, source.labels)
         asked = [each.name for each in wanted] + [options.length_name] * bool(options.length_name)
         wanted = settle(wanted, first)
@@ -85,6 +87,12 @@ class Fields:
             )
         dtypes = _by_name("dtype", options.dtype, names, asked, "float32")
         self._dtypes = [dtype if dtype is None else checked_dtype(dtype) for dtype in dtypes]
+        #: Fields of strings, which a Gluon loop gets as they are.
+        self.text: set[int] = set()
+        if source.text and not options.for_module and not all(map(is_text, values)):
+            self.text = {field for field, value in enumerate(values) if is_text(value)}
+        # A Gluon loop can take a batch without boxes, but Module has no shape to bind for it.
+        self._filled = len(names) if options.for_module else 1
         #: The shapes that were last found to agree, and their rows.
         self._checked: list[tuple[int, ...]] = []
         self._rows = 0
@@ -97,38 +105,53 @@ class Fields:
         if raw.names != self._seen:
             self._seen, self._places = raw.names, match(self._wanted, raw)
         values, key = [raw.arrays[place] for place in self._places], raw.bucket_key
+        owned = (
+            [raw.owned] * len(values)
+            if type(raw.owned) is bool
+            else list(map(raw.owns, self._places))
+        )
         if self._buckets is not None:
             values, key, lengths = self._buckets.pad(values)
+            for field in self._buckets.sequences:
+                owned[field] = True
             if self._length_place is not None:
                 values.insert(self._length_place, lengths)
-        shapes, owned = [], raw.owned
+                owned.insert(self._length_place, True)
+        shapes = []
         for field, dtype in enumerate(self._dtypes):
-            values[field], shape = to_ndarray(self.names[field], values[field], dtype, owned)
+            shape: tuple[int, ...]
+            if field in self.text:
+                values[field], shape = copy.copy(values[field]), (len(values[field]),)
+            else:
+                values[field], shape = to_ndarray(
+                    self.names[field], values[field], dtype, owned[field]
+                )
             shapes.append(shape)
         if shapes != self._checked:
             self._rows, self._checked = self._count_rows(shapes), shapes
-        batch = Batch(self.names, values, self._rows, bucket_key=key)
+        batch = Batch(self.names, values, self._rows, bucket_key=key, index=raw.index)
         batch.shapes = shapes
         return batch
 
     def _count_rows(self, shapes: list[tuple[int, ...]]) -> int:
         try:
             rows = shapes[0][self.axes[0]]
-            for shape, axis in zip(shapes, self.axes):
-                if (axis >= 0 and shape[axis] != rows) or (rows and 0 in shape):
-                    raise IndexError
+            if any(axis >= 0 and shape[axis] != rows for shape, axis in zip(shapes, self.axes)):
+                raise IndexError
+            if rows and any(0 in shape for shape in shapes[: self._filled]):
+                raise IndexError
         except IndexError:
             raise self._misshapen(shapes) from None
         return rows
 
     def _misshapen(self, shapes: Sequence[tuple[int, ...]]) -> ValueError:
-        for name, shape, axis in zip(self.names, shapes, self.axes):
+        for field, (name, shape, axis) in enumerate(zip(self.names, shapes, self.axes)):
             if axis >= len(shape):
                 return ValueError(
                     f"field {name!r} has shape {shape}, with no batch axis {axis}. A source must "
                     "give batches, not single samples, and layout must fit each field."
                 )
-            if 0 in shape and shape[axis]:
+            if 0 in shape and shape[axis] and field < self._filled:
                 return ValueError(
                     f"field {name!r} has shape {shape}: its rows hold no values. Leave it out: a "
                     "DataLoaderIter takes only the fields that you name, and can be wrapped."

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import copy
 import functools
-from typing import Any, Generator, Iterator, Sequence
+import warnings
+from collections import Counter
+from typing import Any, Callable, Generator, Iterator, Sequence
 
 from ..batch import arrays
-from ..batch.casting import check_shape
-from ..batch.record import Batch, join
+from ..batch.casting import check_shape, to_ndarray
+from ..batch.record import Batch, is_text, join
 from ..batch.shares import fair_shares, module_shares
-from ..sources.base import Length, Source
+from ..sources.base import Length, Traits
 from .options import Options
 
 # A batch size as large as this, over less data, is a way of asking for all of it.
@@ -18,7 +20,7 @@ _ALL_AT_ONCE = 1 << 16
 
 
 class LastBatch:
-    def __init__(self, source: Source, size: int, axes: Sequence[int], options: Options) -> None:
+    def __init__(self, source: Traits, size: int, axes: Sequence[int], options: Options) -> None:
         self._policy = options.last_batch
         self._for_module = options.for_module
         self._axes = axes
@@ -34,10 +36,12 @@ class LastBatch:
         #: Batches may be cut anew, so that they don't correspond one to one with the source's.
         self.lends = self._policy == "keep" and len(self._loads) > 1
         if self._for_module and not self._splits(size):
+            larger = next(filter(self._splits, range(size, size + 4096)), None)
             raise ValueError(
                 f"Module can't split a batch of {size} rows over {len(self._loads)} devices: it "
-                f"would leave one without rows. Use a batch size of {self._next_split(size)}, or "
-                "fewer devices."
+                "would leave one without rows. Use "
+                + (f"a batch size of {larger}" if larger else "a more even work_load_list")
+                + ", or fewer devices."
             )
         if self._policy == "discard" and source.lockstep:
             raise ValueError(
@@ -45,32 +49,70 @@ class LastBatch:
                 "the others would wait for it for ever. Give last_batch='discard' to the sampler."
             )
 
-    def apply(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+    def apply(
+        self, batches: Iterator[Batch], before: Batch | None, length: Callable[[], Length]
+    ) -> Iterator[Batch]:
+        """The rest of a pass as the consumer gets it. ``before`` is the batch that it follows."""
         if self.lends:
             batches = self._lend(batches)
         elif self._policy == "discard":
             batches = self._drop_last(batches)
-        return map(self._pad, batches) if self._for_module else batches
+        return self._pad_all(batches, before, length) if self._for_module else batches
+
+    def borrows_filler(self, rows: int) -> bool:
+        """Repeating one row on a device would give BatchNorm a variance of 0 to learn from."""
+        few = rows < self.size and rows <= len(self._loads)
+        return few and self._for_module and self._policy != "keep"
 
     def count(self, length: Length) -> int | None:
         if self._policy != "discard" or length.batches is None:
             return length.batches
         return None if length.tail is None else length.batches - (length.tail < self.size)
 
-    def _pad(self, batch: Batch) -> Batch:
-        if batch.rows == self.size or (self._policy == "keep" and self._splits(batch.rows)):
-            return batch
+    def _pad_all(
+        self, batches: Iterator[Batch], before: Batch | None, length: Callable[[], Length]
+    ) -> Iterator[Batch]:
+        padded: Counter[Any] = Counter()
+        known = None
+        for batch in batches:
+            given = batch
+            if batch.rows != self.size and not (
+                self._policy == "keep" and self._splits(batch.rows)
+            ):
+                given = self._pad(batch, before)
+                padded[batch.bucket_key] += 1
+                # A bucket's rows may end in two short batches, but not in three.
+                if batch.bucket_key is not None and padded[batch.bucket_key] == 3:
+                    warnings.warn(
+                        f"bucket {batch.bucket_key} has batches of {batch.rows} rows, and each is "
+                        f"filled up to {self.size}. If the sampler gives longer sequences "
+                        "fewer rows on purpose, pass last_batch='keep'.",
+                        stacklevel=2,
+                    )
+            known, before = known or length(), batch
+            if batch.after[1] + 1 == known.batches and self.borrows_filler(known.tail or self.size):
+                # The consumer may change this batch in place before its rows serve as filler.
+                before = self._joined([(batch, 0, batch.rows)], batch.after)
+            yield given
+
+    def _pad(self, batch: Batch, before: Batch | None) -> Batch:
         rows = self._next_split(max(batch.rows, self.size))
         for name, array, shape, axis in zip(batch.names, batch.arrays, batch.shapes, self._axes):
             if axis >= 0 and not arrays.is_csr(array):
                 check_shape(name, arrays.with_length(shape, axis, rows))
         padded = copy.copy(batch)
+        if before is not None and self.borrows_filler(batch.rows) and self._alike(before, batch):
+            pieces = [(batch, 0, batch.rows), (before, 0, min(before.rows, rows - batch.rows))]
+            padded = self._joined(pieces, batch.after)
+            padded.index = batch.index if padded.index is None else padded.index
+        if padded.indexes_rows():
+            padded.index = arrays.repeat_rows(padded.index, rows, 0)
         padded.arrays = [
-            array if axis < 0 else arrays.repeat_rows(array, rows, axis)
-            for array, axis in zip(batch.arrays, self._axes)
+            own if axis < 0 else arrays.repeat_rows(array, rows, axis)
+            for own, array, axis in zip(batch.arrays, padded.arrays, self._axes)
         ]
         padded.shapes = [array.shape for array in padded.arrays]
-        padded.pad = rows - batch.rows
+        padded.rows, padded.pad = batch.rows, rows - batch.rows
         return padded
 
     def _drop_last(self, batches: Iterator[Batch]) -> Iterator[Batch]:
@@ -125,7 +167,9 @@ class LastBatch:
 
     def _joined(self, pieces: Sequence[tuple[Batch, int, int]], after: Any) -> Batch:
         batch = join(pieces, self._axes)
-        batch.shapes, batch.after = [array.shape for array in batch.arrays], after
+        # An array without values comes back as NumPy.
+        batch.arrays = [a if is_text(a) else to_ndarray("", a, None, True)[0] for a in batch.arrays]
+        batch.shapes, batch.after = list(map(arrays.shape_of, batch.arrays)), after
         return batch
 
     def _splits(self, rows: int) -> bool:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import numbers
 from dataclasses import dataclass
 from typing import Any, Sequence
 
+from ..samplers.base import whole
 from .naming import Wanted
 
 
@@ -34,10 +34,8 @@ class Options:
             raise ValueError(
                 f"last_batch must be one of {policies}, not {self.last_batch!r}.{hint}"
             )
-        for name, least in {"num_batches": 1, "num_samples": 1, "prefetch": 0}.items():
-            value = getattr(self, name)
-            if value is None and least:
-                continue
-            if not isinstance(value, numbers.Integral) or int(value) < least:
-                raise ValueError(f"{name} must be an integer, {least} or more, not {value!r}.")
-            setattr(self, name, int(value))
+        depth = int(self.prefetch) if isinstance(self.prefetch, bool) else self.prefetch
+        self.prefetch = whole("prefetch", depth, 0, ValueError)
+        for name in "num_batches", "num_samples":
+            if getattr(self, name) is not None:
+                setattr(self, name, whole(name, getattr(self, name), 1, ValueError))

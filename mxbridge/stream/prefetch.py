@@ -1,70 +1,87 @@
-"""Reads batches ahead in a thread."""
+"""Reads batches ahead in a thread.
+
+The two threads share only SimpleQueues. Semaphore, Event and Queue are Python code, in which Ctrl-C
+can lose a wake-up or leave a lock held.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import itertools
 import queue
 import threading
-from typing import Iterator
+import weakref
+from typing import Callable, Iterator
 
 import mxnet as mx
 
 from ..batch.record import Batch
+from ..fetch.forking import loading_lock
+
+#: Seconds that a new pass waits for the batch being read. It is the default of Gluon's timeout.
+PATIENCE = 120
 
 
 class Prefetcher:
     """One thread for all passes, since new ones would spread batches over more malloc arenas."""
 
     def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
-        self._job: _Job | None = None
-        self._thread = threading.Thread(target=self._serve, name="mxbridge-prefetch", daemon=True)
+        self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self.job: Job | None = None
+        self._thread = threading.Thread(
+            target=_serve, args=(self._tasks,), name="mxbridge-prefetch", daemon=True
+        )
+        weakref.finalize(self, self._tasks.put, None)
         self._thread.start()
-
-    @property
-    def reading(self) -> bool:
-        return self._job is not None
 
     def read(self, batches: Iterator[Batch], depth: int) -> Iterator[Batch]:
         """The same batches and the same error, in order, with at most ``depth`` read early."""
-        self._job = _Job(batches, depth)
-        self._jobs.put(self._job)
-        return self._job
+        self.job = Job(batches, depth)
+        self._tasks.put(self.job.run)
+        return self.job
 
     def halt(self) -> None:
         """Wait for the batch that is being read, after which the source is left alone."""
-        if self._job is not None:
-            self._job.stop()
-            while self._thread.is_alive() and not self._job.done.wait(1):
-                pass
-            self._job = None
+        if (job := self.job) is None:
+            return
+        job.stop()
+        idle: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._tasks.put(functools.partial(idle.put, None))
+        try:
+            if not job.done:
+                idle.get(timeout=PATIENCE)
+        except queue.Empty:
+            raise TimeoutError(
+                f"the source has been busy with one batch for {PATIENCE} s, so a new pass can't "
+                "start. If it is that slow, try again; if it is stuck, debug it with prefetch=0."
+            ) from None
+        self.job = None
 
     def stop(self) -> None:
-        if self._job is not None:
-            self._job.stop()
-        self._jobs.put(None)
+        if (job := self.job) is not None:
+            job.stop()
+        self.job = None
+        self._tasks.put(None)
 
     def join(self, timeout: float) -> None:
         if threading.current_thread() is not self._thread:
             self._thread.join(timeout)
 
-    def _serve(self) -> None:
-        while (job := self._jobs.get()) is not None:
-            job.run()
-            del job
 
-
-class _Job:
+class Job:
     def __init__(self, batches: Iterator[Batch], depth: int) -> None:
-        self.done = threading.Event()
-        self._batches = batches
+        self.done = False
+        self._batches, self._depth = batches, depth
         self._ready: queue.SimpleQueue[Batch | BaseException] = queue.SimpleQueue()
-        self._room = threading.Semaphore(depth)
+        #: One item for each batch that has been taken.
+        self._taken: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._stopped = False
         # Another thread has MXNet's defaults, not the caller's settings.
         self._np_mode = mx.util.is_np_shape(), mx.util.is_np_array()
         self._ctx = mx.Context(mx.current_context())
 
-    def __iter__(self) -> _Job:
+    def __iter__(self) -> Job:
         return self
 
     def __next__(self) -> Batch:
@@ -74,23 +91,41 @@ class _Job:
                 raise item
             finally:
                 del item  # Its traceback holds this frame, and with it the whole stream.
-        self._room.release()
+        self._taken.put(None)
         return item
 
     def stop(self) -> None:
         self._stopped = True
-        self._room.release()
+        self._taken.put(None)
+        with contextlib.suppress(queue.Empty):
+            while True:  # An error's traceback would hold the source, in a cycle through this job.
+                self._ready.get_nowait()
+        self._ready.put(RuntimeError("the pass was ended while it was being read."))
 
     def run(self) -> None:
         try:
             mx.util.set_np(*self._np_mode)
             with self._ctx:
-                while self._room.acquire() and not self._stopped:
-                    self._ready.put(next(self._batches))
-        except StopIteration:
-            self._ready.put(StopIteration())
+                for made in itertools.count():
+                    if made >= self._depth:
+                        self._taken.get()
+                    if self._stopped:
+                        raise StopIteration
+                    self._ready.put(self._load())
         except BaseException as error:
-            self._ready.put(error)
-        finally:
-            self._batches = iter(())
-            self.done.set()
+            self._batches, self.done = iter(()), True
+            self._ready.put(StopIteration() if type(error) is StopIteration else error)
+
+    def _load(self) -> Batch:
+        with loading_lock():
+            batch = next(self._batches)
+            for array in batch.arrays:
+                if isinstance(array, mx.nd.NDArray):
+                    array.wait_to_read()  # No operator may be left queued at a fork.
+        return batch
+
+
+def _serve(tasks: queue.SimpleQueue[Callable[[], None] | None]) -> None:
+    while (task := tasks.get()) is not None:
+        task()
+        del task

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import numbers
 from typing import Any, Hashable, Sequence
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from ..batch import host
 from ..batch.casting import to_numpy
 from ..batch.record import Samples
+from ..samplers.base import whole
 
 
 class Buckets:
@@ -25,10 +25,10 @@ class Buckets:
         casts: bool,
         shared_layout: bool,
     ) -> None:
-        keys = list(keys) if hasattr(keys, "__iter__") else [None]
-        if not keys or not all(isinstance(key, numbers.Integral) and int(key) > 0 for key in keys):
+        keys = list(keys) if hasattr(keys, "__iter__") else []
+        if not keys:
             raise ValueError("bucket_keys must list the buckets' widths, as in [10, 20, 40].")
-        self.keys = sorted({int(key) for key in keys})
+        self.keys = sorted({whole("each of bucket_keys", key, 1, ValueError) for key in keys})
         self._names = list(names)
         self._pad_values = pad_values
         self._batch_major = batch_major
@@ -40,21 +40,21 @@ class Buckets:
         self._guessed = [shared_layout or layout is None for layout in layouts]
         samples = [self._samples(field, value) for field, value in enumerate(first)]
         lengths = [self._lengths(field, rows) for field, rows in enumerate(samples)]
-        self._sequences = [
+        self.sequences = [
             field
             for field, (layout, value) in enumerate(zip(layouts, first))
             if lengths[field]
             and (layout is None or "T" in layout)
             and (not self._guessed[field] or _alike(value, lengths[field], lengths[0]))
         ]
-        if 0 not in self._sequences:
+        if 0 not in self.sequences:
             raise ValueError(
                 f"buckets need sequences in the first field, but {names[0]!r} has no time axis. "
                 "Put the sequences first, and mark their axis with T in layout."
             )
         self.widest = {
             names[field]: self._shape(field, samples[field], self.keys[-1])
-            for field in self._sequences
+            for field in self.sequences
         }
         self._ragged = {field for field, value in enumerate(first) if isinstance(value, Samples)}
         self._row_shapes = [getattr(rows[0], "shape", ()) for rows in samples]
@@ -62,7 +62,7 @@ class Buckets:
     def pad(self, values: list[Any]) -> tuple[list[Any], int, np.ndarray]:
         """The padded fields, their bucket's key, and the lengths that the first field had."""
         samples = [self._samples(field, value) for field, value in enumerate(values)]
-        lengths = {field: self._lengths(field, samples[field]) for field in self._sequences}
+        lengths = {field: self._lengths(field, samples[field]) for field in self.sequences}
         for field, rows in enumerate(samples):
             if self._guessed[field] and not self._as_guessed(field, values[field], rows, lengths):
                 raise ValueError(
@@ -77,7 +77,7 @@ class Buckets:
             )
         key = self.keys[bisect.bisect_left(self.keys, longest)]
         padded = list(values)
-        for field in self._sequences:
+        for field in self.sequences:
             padded[field] = self._stack(field, samples[field], lengths[field], key)
         return padded, key, np.array(lengths[0], np.int32)
 

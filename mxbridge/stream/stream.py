@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import enum
+import functools
 import os
+import threading
 import weakref
 from time import perf_counter
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator, TypeVar, cast
 
 from ..batch.record import Batch
 from ..sources.base import Source, warn_of_other_order
@@ -13,64 +16,85 @@ from . import state
 from .options import Options
 from .pipeline import Pipeline
 from .prefetch import Prefetcher
+from .running import ClosedSource, Running, closed
 from .state import Position
 from .stats import Stats, progress_bar
 
+Method = TypeVar("Method", bound=Callable[..., Any])
 
-class _Running:
-    """What must end with a stream, kept apart so that a finalizer can reach it."""
 
-    def __init__(self, source: Source) -> None:
-        self.thread: Prefetcher | None = None
-        self.bar: Any = None
-        self._source = source
-        self._pid = os.getpid()
+class Phase(enum.Enum):
+    FRESH = "no batch of this pass has been delivered"
+    PEEKED = "peek() has begun this pass, but the loop over the last one has yet to see its end"
+    READING = "some batches have been delivered"
+    ENDED = "the pass has no more"
+    FAILED = "an error or Ctrl-C has ended the pass, and only a new one can follow"
 
-    def end_bar(self) -> None:
-        if self.bar is not None:
-            self.bar.close()
-            self.bar = None
 
-    def end(self, patience: float) -> None:
-        if os.getpid() != self._pid:
-            return
-        self.end_bar()
-        if self.thread is not None:
-            self.thread.stop()
-        self._source.close()  # This frees a thread that is waiting for a worker.
-        if self.thread is not None:
-            self.thread.join(patience)
+FRESH, PEEKED, READING, ENDED, FAILED = Phase
+
+
+def _exclusive(method: Method) -> Method:
+    """One thread at a time. Whatever is raised, at whichever line, leaves the pass failed."""
+
+    @functools.wraps(method)
+    def guarded(self: Stream, *args: Any) -> Any:
+        with self.lock():
+            try:
+                return method(self, *args)
+            except BaseException:
+                self._phase = FAILED
+                raise
+
+    return cast(Method, guarded)
 
 
 class Stream:
     def __init__(self, source: Source, options: Options) -> None:
         self.options = options
-        self._running = _Running(source)
+        self._running = Running(source)
         # At exit, a source that is stuck must not hold up Ctrl-C.
         self._finalizer = weakref.finalize(self, self._running.end, 0.5)
+        self._lock = threading.RLock()
+        self._phase = FRESH
         self._batches: Iterator[Batch] | None = None
         #: The next batch, or the error that stands in its place.
         self._ahead: Batch | Exception | None = None
-        self._touched = self._ended = self._failed = False
-        #: peek() has begun the next pass, but the loop over the last one has yet to see its end.
-        self._owes_end = False
         #: Whoever is looping over this pass. reset() clears it.
         self.reader: object = None
         self._delivered = self._rows = 0
         self._waited = self._worked = 0.0
         self._left_at: float | None = None
         try:
-            self.pipeline = Pipeline(source, options)
+            self.pipeline = self._running.pipeline = Pipeline(source, options)
             self.position = Position(0, 0, (self.pipeline.first_plan, 0, 0))
-            self._prefetch = max(options.prefetch, source.prefetch)
+            self._prefetch = max(options.prefetch, source.traits.prefetch)
             self._look_or_raise()
         except BaseException:
-            self.close()
+            self._finalizer()
             raise
 
+    def lock(self) -> threading.RLock:
+        """The lock for a step that no other thread may come between."""
+        running = self._running
+        if os.getpid() != running.pid:
+            if (
+                running.thread
+                or self.pipeline.source.traits.background
+                or not self._lock.acquire(False)
+            ):
+                raise RuntimeError(
+                    f"this adapter's threads or workers belong to process {running.pid}, and this "
+                    "is a fork of it. Make the source and the adapter where they are read."
+                )
+            self._lock.release()
+            running.pid = os.getpid()
+        return self._lock
+
+    @_exclusive
     def next(self) -> Batch | None:
         """The pass's next batch, or None at its end."""
-        if self._owes_end:
+        if self._phase is PEEKED:
             return None
         asked_at = perf_counter()
         batch = self._look_or_raise()
@@ -83,123 +107,148 @@ class Stream:
         self._left_at = None if batch is None else now
         return batch
 
+    @_exclusive
     def peek(self) -> Batch:
-        if self._touched and not self._failed:
+        if self._phase is READING:
             self._look()
-        reader, owed = self.reader, self._owes_end or self._ended
+        reader, over = self.reader, self._phase in (ENDED, PEEKED)
         self.begin()
-        self.reader, self._owes_end = reader, owed
         batch = self._look_or_raise()
-        assert batch is not None, "a pass that has just begun gives a batch or an error"
+        if batch is None:  # A state from a pass's very end had been loaded.
+            return self.peek()
+        self.reader, self._phase = reader, PEEKED if over else self._phase
         return batch
 
+    @_exclusive
     def begin(self) -> None:
         """Make sure that there is something left to read: start a pass if this one is over."""
-        self._owes_end = False
-        if self._touched and not self._failed:
+        if self._phase is READING:
             self._look()
-        if self._ended or self._failed:
+        if self._phase in (ENDED, FAILED):
             self.reset()
+        elif self._phase is PEEKED:
+            self._phase = FRESH
 
+    @_exclusive
     def reset(self) -> None:
         """Start a new pass, unless none of this one has been delivered."""
-        self.reader, self._owes_end = None, False
-        if not (self._touched or self._ended or self._failed):
+        self.reader, old, failed = None, self.position, self._phase is FAILED
+        if self._phase in (FRESH, PEEKED):
+            self._phase = FRESH
             return
-        old = self.position
-        goes_on = self.options.num_batches is not None and not self._failed
-        if old.step or self._failed:
+        goes_on = self.options.num_batches is not None and not failed
+        if old.step or failed:
             self.position = Position(old.epoch + (old.step > 0), 0, old.place if goes_on else None)
         self._start_pass(keep_reading=goes_on)
 
+    @_exclusive
     def seek(self, position: Position) -> None:
         self._start_pass(keep_reading=False)
         self.position = position
 
-    def state_dict(self, position: Position) -> dict[str, Any]:
-        if position is self.position and position.step and not self._failed and not self.closed:
-            self._look()  # Only the next read can tell whether the epoch is over.
-        return state.dump(position, self.pipeline, self.options)
+    def state_dict(self, position: Position | None) -> dict[str, Any]:
+        with self.lock():
+            position = position or self.position
+            if position is self.position and position.step and not self.closed:
+                self._settle()
+            return state.dump(position, self.pipeline, self.options)
 
     def load_state_dict(self, saved: Any) -> None:
-        position = state.parse(saved, self.pipeline, self.options)
-        source = self.pipeline.source
-        self.seek(position)
-        self._owes_end = False
-        assert position.place is not None
-        # At a pass's start there is no earlier first batch to compare with.
-        if source.continues and position.epoch and not position.place[1]:
-            warn_of_other_order(source.name)
-        source.restore(position.place[0])
-        self._look_or_raise()
+        with self.lock():
+            if self.closed:
+                raise closed()
+            self._load(state.parse(saved, self.pipeline, self.options))
 
     def count(self) -> int | None:
         return self.options.num_batches or self.pipeline.count()
 
     def stats(self) -> Stats:
-        source, total = self.pipeline.source, self._waited + self._worked
+        traits, total = self.pipeline.source.traits, self._waited + self._worked
         share = self._waited / total if total else 0.0
-        return Stats(self._delivered, self._rows, self._waited, share, source.path, source.reason)
+        return Stats(self._delivered, self._rows, self._waited, share, traits.path, traits.reason)
 
     @property
     def closed(self) -> bool:
-        return not self._finalizer.alive
+        return self._running.source is None
 
     def close(self) -> None:
+        """It takes no lock, so that it can end a read that another thread is waiting for."""
         if self._finalizer.detach():
             self._running.end(patience=10)
+            self.pipeline.source = ClosedSource(self.pipeline.source, self.position.place is None)
         self._batches = self._ahead = None
+
+    @_exclusive
+    def _settle(self) -> None:
+        if self._phase is not FAILED:
+            self._look()  # Only the next read can tell whether the epoch is over.
+
+    @_exclusive
+    def _load(self, position: Position) -> None:
+        assert position.place is not None
+        source, epoch = self.pipeline.source, self.position.epoch
+        # At a pass's start there is no earlier first batch to compare with.
+        if source.traits.continues and position.epoch and not position.place[1]:
+            warn_of_other_order(source.traits.name)
+        self.seek(position)
+        try:
+            source.restore(position.place[0])
+            self._look_or_raise()
+        except Exception:  # Only reading could show that the data is shorter than the state says.
+            self.seek(Position(epoch, 0, None))
+            raise
 
     def _start_pass(self, keep_reading: bool) -> None:
         self._running.end_bar()
         if not keep_reading:
-            if self._running.thread is not None:
-                self._running.thread.halt()
+            failed = self._phase is FAILED
+            self._running.end_pass(failed)
             self._batches = self._ahead = None
-        self._touched = self._ended = self._failed = False
-        self._left_at = None
+            if failed:
+                self.pipeline.forget_opening()
+        self._phase, self._left_at = FRESH, None
 
     def _look(self) -> None:
         """Read the next batch if it isn't here yet. An error waits until that batch is due."""
-        if self._ahead is not None or self._ended:
+        phase, position = self._phase, self.position
+        if phase is ENDED or (self._ahead is not None and phase is not FAILED):
             return
-        if self._batches is None and self.closed:
-            raise RuntimeError("this adapter is closed. Make a new one over the same source.")
-        if self._failed:
+        if self._running.source is None:
+            raise closed()
+        if phase is FAILED:
             raise RuntimeError("this pass has ended with an error. Call reset() to start another.")
-        # Ctrl-C ends the generators below, which would then look like the end of the data.
-        self._failed = True
-        position = self.position
+        self._phase = FAILED  # For a signal handler that saves the state in the middle of a read.
+        ahead: Any
         try:
-            if self._batches is None:
+            if (batches := self._batches) is None:
                 position.place = position.place or (self.pipeline.source.plan_pass(), 0, 0)
-                self._batches = self.pipeline.run(position.place)
-            self._ahead = next(self._batches)
-        except StopIteration:
-            position.epoch, position.step, position.place = position.epoch + 1, 0, None
-            self._ended = True
-            self._running.end_bar()
+                batches = self._batches = self.pipeline.run(position.place)
+            ahead = next(batches, None)
         except Exception as error:
-            self._ahead = error
-        self._failed = False
+            # Without this frame, the traceback doesn't hold the stream in a cycle.
+            ahead = error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
+        if self._running.source is None:
+            raise closed()  # That has cut the pass short, which must not look like its end.
+        if ahead is None:
+            position.epoch, position.step, position.place = position.epoch + 1, 0, None
+            self._running.end_bar()
+        self._ahead, self._phase = ahead, ENDED if ahead is None else phase
 
     def _look_or_raise(self) -> Batch | None:
-        if not self._touched and self._ahead is not None and self._disturbed():
+        if self._phase is FRESH and self._ahead is not None and self._disturbed():
             self.pipeline.forget_opening()
             self.seek(Position(self.position.epoch, 0, None))
         self._look()
-        if self._ended:
-            return None
         ahead = self._ahead
         if isinstance(ahead, Exception):
-            self._ahead, self._failed = None, True
+            self._ahead = None
             self.pipeline.forget_opening()
             self._running.end_bar()
             try:
                 raise ahead
             finally:
                 del ahead  # The traceback would hold this frame, and so the stream, in a cycle.
-        return ahead
+        return None if self._phase is ENDED else ahead
 
     def _disturbed(self) -> bool:
         place = self.position.place
@@ -208,15 +257,15 @@ class Stream:
 
     def _deliver(self, batch: Batch) -> None:
         running, old = self._running, self.position
-        if not self._touched:
-            self._touched = True
+        if self._phase is FRESH:
+            self._phase = READING
             self.pipeline.forget_opening()
             if self.options.progress:
                 running.bar = progress_bar(old.epoch, old.step, self.count())
-            # A pass's first batch is read in the caller's thread, which draws the shuffle and forks.
+            # The first batch is read in the caller's thread, which draws the shuffle and forks.
             if self._prefetch and self._batches is not None:
                 running.thread = running.thread or Prefetcher()
-                if not running.thread.reading:
+                if running.thread.job is None:
                     self._batches = running.thread.read(self._batches, self._prefetch)
         self._ahead = None
         self._delivered += 1
@@ -225,6 +274,6 @@ class Stream:
         if running.bar is not None:
             running.bar.update()
         if old.step + 1 == self.options.num_batches:
-            self.position = Position(old.epoch + 1, 0, batch.after)
-            self._ended = True
+            self.position, self._phase = Position(old.epoch + 1, 0, batch.after), ENDED
             running.end_bar()
+        batch.position = self.position

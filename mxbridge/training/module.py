@@ -14,7 +14,7 @@ from mxnet.ndarray import NDArray
 from ..adapters.data_iter import DataLoaderIter
 from ..batch import arrays, host
 from ..batch.casting import to_ndarray
-from ..sources.data_iter import acts_as_data_iter
+from ..sources.data_batch import acts_as_data_iter
 from ..stream.naming import IfPresent
 from .execution import SlicedModule
 from .graph import ROWS, batch_axis

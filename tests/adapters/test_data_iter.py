@@ -72,7 +72,11 @@ def test_each_row_comes_once(rows, size, last_batch, ordinary):
             full = len(real) if last_batch == "keep" else it.batch_size
             assert (batch.data[0].shape, batch.pad) == ((full, 3), full - len(real))
             assert batch.provide_data[0].shape == (full, 3)
-            assert set(batch.label[0].asnumpy()) == set(real)
+            borrows = len(real) == 1 < full and len(expected) > 1
+            assert set(batch.label[0].asnumpy()) == {
+                *real,
+                *(expected[-2][: full - 1] if borrows else ()),
+            }
         it.reset()
 
 

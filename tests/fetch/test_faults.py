@@ -24,6 +24,7 @@ from mxbridge import DataIterLoader, DataLoaderIter
 
 adapters = pytest.mark.parametrize("adapt", [DataLoaderIter, DataIterLoader])
 EVERYTHING = list(range(20))
+IDLE = 2  # The workers of Gluon's own pool, which go with the loader.
 
 
 class Faulty(Rows):
@@ -77,8 +78,9 @@ def test_a_dead_worker_is_reported_and_replaced(adapt, fault, message):
 
 
 def test_workers_killed_while_idle_are_reported_and_replaced():
+    loader = DataLoader(Rows(20), 4, num_workers=2)
     others = set(multiprocessing.active_children())
-    with DataLoaderIter(DataLoader(Rows(20), 4, num_workers=2)) as it:
+    with DataLoaderIter(loader) as it:
         list(it)
         workers = set(multiprocessing.active_children()) - others
         assert len(workers) == 2
@@ -172,7 +174,7 @@ def test_abandoned_passes_and_kept_batches_hold_nothing(prefetch):
 def test_dropping_the_adapter_ends_its_workers():
     others = set(multiprocessing.active_children())
     it = DataLoaderIter(DataLoader(Rows(20), 2, num_workers=2))
-    assert len(set(multiprocessing.active_children()) - others) == 2
+    assert len(set(multiprocessing.active_children()) - others) == 2 + IDLE
     del it
     assert not set(multiprocessing.active_children()) - others
 
@@ -252,16 +254,16 @@ def test_ctrl_c_ends_everything_while_the_workers_are_busy(prefetch, tmp_path):
         workers = list(map(int, process.stdout.readline().split()))
         os.killpg(process.pid, signal.SIGINT)
         errors = process.communicate(timeout=30)[1]
-    assert (len(workers), running(workers), errors.count("Traceback")) == (2, [], 1)
+    assert (len(workers), running(workers), errors.count("Traceback")) == (2 + IDLE, [], 1)
     assert errors.endswith("KeyboardInterrupt\n")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("start", ["fork", "spawn"])
+@pytest.mark.parametrize("start", ["fork", "spawn", "forkserver"])
 def test_the_interpreter_exits_cleanly_with_nothing_closed(start, tmp_path):
     done = run(tmp_path, TRAINING.format(start=start, prefetch=2, then="break"))
     workers = list(map(int, done.stdout.split()))
-    assert (done.returncode, done.stderr, len(workers), running(workers)) == (0, "", 2, [])
+    assert (done.returncode, done.stderr, len(workers), running(workers)) == (0, "", 2 + IDLE, [])
 
 
 @pytest.mark.slow

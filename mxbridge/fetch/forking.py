@@ -1,0 +1,67 @@
+"""Keeps our threads out of MXNet while the process forks.
+
+MXNet stops its engine for a fork. An operator that another thread queues at that moment never
+runs, and the parent or the child then waits for it for ever.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import weakref
+from typing import Any, Iterator
+
+# A thread that takes longer over one batch is most likely waiting, perhaps for the one that forks.
+_PATIENCE = 5
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.lock: Any = None
+        self.holding: list[Any] = []
+
+
+_THREAD = _Thread()
+_LOCKS: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
+
+
+def loading_lock() -> Any:
+    """The lock that this thread holds while it loads a batch."""
+    if _THREAD.lock is None:
+        _THREAD.lock = threading.RLock()
+        _LOCKS[_THREAD.lock] = None
+    return _THREAD.lock
+
+
+@contextlib.contextmanager
+def threads_paused() -> Iterator[None]:
+    """Wait until the other threads are between two batches, and keep them there."""
+    try:
+        _pause()
+        yield
+    finally:
+        _resume()
+
+
+def _pause() -> None:
+    _THREAD.holding.append(held := [])
+    if len(_THREAD.holding) == 1:
+        # A thread that reads another's batches started later, and has to stop first.
+        for reference in reversed(_LOCKS.keyrefs()):
+            if (lock := reference()) is not None and lock.acquire(timeout=_PATIENCE):
+                held.append(lock)
+
+
+def _resume() -> None:
+    for lock in _THREAD.holding.pop() if _THREAD.holding else ():
+        lock.release()
+
+
+def _forget() -> None:
+    _LOCKS.clear()
+    _THREAD.lock, _THREAD.holding = None, []
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_pause, after_in_parent=_resume, after_in_child=_forget)
