@@ -9,6 +9,7 @@ by following lengths and never by searching.
 from __future__ import annotations
 
 import array
+import operator
 import os
 import struct
 import weakref
@@ -25,8 +26,8 @@ _WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
 _KIND_SHIFT = 29
 _LENGTH_MASK = (1 << _KIND_SHIFT) - 1
 _ZEROS = [bytes(-length % 4) for length in range(4)]
-# Up to this size, one system call and a copy cost less than a call for each part of the frame.
-_ONE_READ = 32 << 10
+# Up to this size, copying a record's bytes costs less than one more system call.
+_SMALL = 16 << 10
 
 
 class RecordFile(Sequence[bytes]):
@@ -71,19 +72,24 @@ class RecordFile(Sequence[bytes]):
 
     def __getitem__(self, row: Any) -> Any:
         try:
-            offset, room = self._offsets.item(row), self._rooms.item(row)
+            offset, room = self._offsets.item(operator.index(row)), self._rooms.item(row)
         except (TypeError, IndexError, OverflowError):
             return self._select(row)
-        if room <= _ONE_READ:
-            data = os.pread(self._descriptor, room, offset)
-            if len(data) == room >= 8:
-                magic, length = _HEAD(data)
-                if (
-                    magic == _MAGIC
-                    and data[8 + length :] == _ZEROS[length & 3]
-                    and length < room - 7
-                ):
-                    return data[8 : 8 + length]
+        if self._descriptor < 0:
+            raise ValueError(f"{self._path} is closed.")
+        # The usual record is one frame that fills its room exactly.
+        small = room <= _SMALL
+        data = os.pread(self._descriptor, room if small else 8, offset)
+        magic, length = _HEAD(data) if len(data) >= 8 else (0, 0)
+        if magic == _MAGIC and (length + 11) & ~3 == room and length <= _LENGTH_MASK:
+            zeros = _ZEROS[length & 3]
+            if small:
+                record, ending = data[8 : 8 + length], data[8 + length :]
+            else:
+                record = os.pread(self._descriptor, length, offset + 8)
+                ending = zeros and os.pread(self._descriptor, len(zeros), offset + 8 + length)
+            if ending == zeros and len(record) == length:
+                return record
         parts = [self._read(row, start, length) for start, length in self._frames(row)]
         return _MAGIC_BYTES.join(parts)
 
@@ -154,17 +160,17 @@ class RecordFile(Sequence[bytes]):
 
     def _walk(self) -> np.ndarray:
         offsets = array.array("q")
-        block, start, position, inside = b"", 0, 0, False
+        position, word, inside = 0, _LENGTH_MASK, False
         while position < self._size or inside:
-            # The steps of a block are taken in a loop of their own, which is most of the time.
-            block, start = os.pread(self._descriptor, 4096, position), position
+            # Small records are read in bulk, and large ones are stepped over.
+            block = os.pread(self._descriptor, 128 << 10 if word < _SMALL else 8, position)
             at, last = 0, len(block) - 8
             while at <= last:
                 magic, word = _HEAD(block, at)
                 if magic != _MAGIC:
                     break
                 if not inside:
-                    offsets.append(start + at)
+                    offsets.append(position + at)
                 if inside or word > _LENGTH_MASK:
                     inside = word >> _KIND_SHIFT in (_FIRST, _MIDDLE)
                     word &= _LENGTH_MASK
