@@ -2,13 +2,31 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping, Sequence
+from typing import Any, Callable, Iterable, Mapping, Sequence
 
 import mxnet as mx
 import numpy as np
 from mxnet.gluon.data import dataloader
 
 from ..batch.record import Samples
+
+
+class SampleError(Exception):
+    """Says which sample of a batch failed. The failure itself is its ``__cause__``."""
+
+    def __init__(self, position: int) -> None:
+        self.position = position
+
+
+def each(function: Callable[[Any], Any], samples: Iterable[Any], start: int = 0) -> list[Any]:
+    """The function's result for each sample. The first is at position ``start`` in its batch."""
+    results = []
+    try:
+        for sample in samples:
+            results.append(function(sample))
+    except Exception as error:
+        raise SampleError(start + len(results)) from error
+    return results
 
 
 def is_default(batchify_fn: Any) -> bool:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import sys
+import warnings
 from typing import Any, Callable, Sequence
 
 import mxnet as mx
 import numpy as np
 from mxnet.gluon.data import dataset as stock
-from mxnet.gluon.data import vision
 
 from ..batch import host
+from ..datasets.recordio import ImageRecords
 from .collate import collate
 
 # A field smaller than this, of a type that is likely to be cast, isn't worth an NDArray of its own.
@@ -24,20 +26,24 @@ class Layers:
     """A dataset as its base, the selections of rows above it, and the transforms above it."""
 
     def __init__(self, dataset: Any) -> None:
-        self._selections: list[np.ndarray] = []
+        self._selections: list[Any] = []
         #: Innermost first, each with whether it applies to a sample's first field alone.
         self.transforms: list[tuple[Any, bool]] = []
         while not _offers_batches(dataset):
             if _reads_like(dataset, "_SampledDataset", "_FilteredDataset"):
-                self._selections.append(_selection(dataset._indices))
+                self._selections.append(dataset._indices)
                 dataset = dataset._dataset
             elif _reads_like(dataset, "_LazyTransformDataset"):
                 first = type(dataset._fn) is stock._TransformFirstClosure
                 self.transforms.insert(0, (dataset._fn._fn if first else dataset._fn, first))
                 dataset = dataset._data
+            elif _reads_like(dataset, "SimpleDataset") and isinstance(dataset._data, ImageRecords):
+                dataset = dataset._data
             else:
                 break
         self.base = dataset
+        _warn_of_series(dataset)
+        self._selections = [_selection(indices) for indices in self._selections]
 
     def locate(self, indices: Any) -> np.ndarray | None:
         """The base's rows, in range and not negative; None if the dataset must judge them."""
@@ -57,6 +63,8 @@ class Reader:
         #: The data is in memory, so a worker would only add a copy.
         self.quick = False
         self.lone = False
+        #: The type of the array that holds each sample's first field, where that is known.
+        self.holder: type | None = None
         if _offers_batches(base):
             self.how = f"{type(base).__name__}.__getbatch__"
             self.read = lambda rows: _checked(base, rows, base.__getbatch__(rows))
@@ -65,18 +73,31 @@ class Reader:
         takes = [_taker(column, len(base)) for column in columns]
         self.how = f"the arrays of {type(base).__name__}"
         self.quick = not any(isinstance(column, np.memmap) for column in columns)
-        self.lone = len(takes) == 1
+        self.lone, self.holder = len(takes) == 1, type(columns[0])
         self.read = takes[0] if self.lone else lambda rows: tuple([take(rows) for take in takes])
 
 
-def gives_new_samples(base: Any) -> bool:
-    """Whether a dataset that must be read a sample at a time never refills one."""
-    if type(base).__getitem__ in (
-        vision.ImageRecordDataset.__getitem__,
-        vision.ImageFolderDataset.__getitem__,
-    ):
-        return base._transform is None
+def holds_a_list(base: Any) -> bool:
+    """Whether each sample, or its first field, is an item of a list, so that none is refilled."""
+    if _reads_like(base, "ArrayDataset"):
+        return type(base._data[0]) is list
     return _reads_like(base, "SimpleDataset") and type(base._data) is list
+
+
+def _warn_of_series(base: Any) -> None:
+    pandas = sys.modules.get("pandas")
+    if pandas is None or not _reads_like(base, "ArrayDataset", "SimpleDataset"):
+        return
+    for column in base._data if _reads_like(base, "ArrayDataset") else [base._data]:
+        if not isinstance(column, pandas.Series) or column.index.dtype.kind not in "iuf":
+            continue
+        if not column.index.equals(pandas.RangeIndex(len(column))):
+            warnings.warn(
+                f"the dataset holds a pandas Series whose index begins {column.index[:3].tolist()} "
+                "and isn't 0, 1, 2 and so on. Gluon looks a Series up by its index, not by "
+                "position, so rows can get other rows' values. Pass series.to_numpy() instead.",
+                stacklevel=2,
+            )
 
 
 def _reads_like(dataset: Any, *names: str) -> bool:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+import functools
+from typing import Any, Callable, Sequence
 
+import mxnet as mx
 import numpy as np
 
 from ..batch.record import Batch, unpack
-from .collate import collate, is_default
-from .datasets import Layers, Reader, Unknown, gives_new_samples
+from . import images
+from .collate import SampleError, collate, each, is_default
+from .datasets import Layers, Reader, Unknown, holds_a_list
+from .steps import to_gluon
 from .transforms import Chain
 
 
@@ -22,25 +26,21 @@ class Fetcher:
         self.quick = False
         self._whole: Callable[[np.ndarray], Any] | None = None
         try:
-            if not self.stacks:
-                raise Unknown("the loader has a batchify_fn of its own")
             self._layers = Layers(dataset)
             self.path, self.reason = "whole-batch", self._plan(self._layers)
         except Unknown as why:
             self.path, self.reason = "ordinary", str(why)
 
     def fetch(self, indices: Any) -> Batch:
-        samples: list[Any] | None = None
         try:
             if self._whole is not None and (rows := self._layers.locate(indices)) is not None:
-                return unpack(self._whole(rows), len(rows), True)
-            samples, dataset = [], self._dataset
-            for index in indices:
-                samples.append(dataset[index])
+                return unpack(self._whole(rows), len(rows), self.stacks)
+            samples = each(self._dataset.__getitem__, indices)
             return unpack(self._batchify(samples), len(samples), self.stacks)
+        except SampleError as failed:
+            raise _while_loading(failed.__cause__, indices, failed.position) from failed.__cause__
         except Exception as error:
-            where = loading(indices, None if samples is None else len(samples))
-            raise blame(type(error), f"{error}\n{where}") from error
+            raise _while_loading(error, indices) from error
 
     def _batchify(self, samples: list[Any]) -> Any:
         if self.stacks:
@@ -48,30 +48,71 @@ class Fetcher:
         return self._batchify_fn(samples)
 
     def _plan(self, layers: Layers) -> str:
-        base, transforms = layers.base, [transform for transform, _ in layers.transforms]
-        first_only = all(first for _, first in layers.transforms)
-        if transforms and first_only and gives_new_samples(base):
-            chain = Chain(transforms, one_shape=False)
-            if not chain.per_batch:
-                raise Unknown("the transforms don't end with Cast, ToTensor or Normalize")
+        """Choose how whole batches are made, and say how. Raise ``Unknown`` if they can't be."""
+        encoded = images.encoded_images(layers.base)
+        if encoded is not None:
+            return self._plan_images(encoded, [*encoded.transforms, *layers.transforms])
+        if not self.stacks:
+            raise Unknown("the loader has a batchify_fn of its own")
+        if layers.transforms and holds_a_list(layers.base):
+            return self._plan_list(layers.base, layers.transforms)
+        return self._plan_arrays(Reader(layers.base), layers.transforms)
 
-            def whole(rows: np.ndarray) -> Any:
-                samples = [_on_first(chain.on_sample, base[row]) for row in rows.tolist()]
-                return _on_first(chain.finish, collate(samples))
+    def _plan_images(self, encoded: images.Encoded, transforms: list[tuple[Any, bool]]) -> str:
+        if not (self.stacks and all(first for _, first in transforms)):
+            transform = functools.partial(_transformed, transforms)
 
-            self._whole = whole
-            return f"samples are read one by one; {_names(chain)}"
+            def by_sample(rows: np.ndarray) -> Any:
+                samples: list[Any] = []
+                labels: list[Any] = []
+                with encoded.load(rows, labels) as groups:
+                    for group in groups:
+                        start = len(samples)
+                        samples += each(transform, zip(group, labels[start:]), start)
+                return self._batchify(samples)
 
-        reader = Reader(base)
+            self._whole = by_sample
+            return f"{encoded.how}; the loader's own functions take each sample"
+
+        chain = Chain([transform for transform, _ in transforms], one_shape=False)
+
+        def whole(rows: np.ndarray) -> Any:
+            labels: list[Any] = []
+            with encoded.load(rows, labels) as groups:
+                return chain.on_groups(groups, len(rows)), collate(labels)
+
+        self._whole = whole
+        return "; ".join([encoded.how, *chain.how])
+
+    def _plan_list(self, base: Any, transforms: list[tuple[Any, bool]]) -> str:
+        chain = _chain(transforms, one_shape=False, lone=False)
+        if chain.foreign and len(transforms) > 1:
+            raise Unknown(chain.foreign)
+
+        def whole(rows: np.ndarray) -> Any:
+            samples = each(base.__getitem__, rows.tolist())
+            if not isinstance(samples[0], tuple) or len(samples[0]) == 1:
+                return chain.on_samples(each(_lone, samples))
+            rest = collate([sample[1:] for sample in samples])
+            return (chain.on_samples([sample[0] for sample in samples]), *rest)
+
+        self._whole = whole
+        return "; ".join(["samples are read one by one", *chain.how])
+
+    def _plan_arrays(self, reader: Reader, transforms: list[tuple[Any, bool]]) -> str:
         if not transforms:
             self._whole, self.quick = reader.read, reader.quick
             return f"batches come from {reader.how}"
-        chain = Chain(transforms, one_shape=True)
-        if not (first_only or reader.lone):
-            raise Unknown("a transform takes several fields; transform_first() can be batched")
-        self._whole = lambda rows: _on_first(chain.on_stacked, reader.read(rows))
+        from_gluon = reader.holder is not None and issubclass(reader.holder, mx.nd.NDArray)
+        marker = [(to_gluon, True)] if from_gluon else []
+        chain = _chain([*marker, *transforms], one_shape=True, lone=reader.lone)
+        # A function of the user's must get the type that it would have got. If it makes a tuple of
+        # a lone field, the next transform takes that tuple for several fields.
+        if chain.foreign and (reader.holder is None or (reader.lone and len(transforms) > 1)):
+            raise Unknown(chain.foreign)
+        self._whole = lambda rows: _on_first(chain.on_samples, reader.read(rows))
         self.quick = reader.quick and chain.quick
-        return f"batches come from {reader.how}; {_names(chain)}"
+        return "; ".join([f"batches come from {reader.how}", *chain.how])
 
 
 def loading(indices: Any, done: int | None = None) -> str:
@@ -97,19 +138,38 @@ def blame(kind: type[BaseException], message: str) -> BaseException:
     return RuntimeError(f"{kind.__name__}: {message}")
 
 
+def _while_loading(error: Any, indices: Any, position: int | None = None) -> BaseException:
+    return blame(type(error), f"{error}\n{loading(indices, position)}")
+
+
 class _Verbatim(str):
     def __repr__(self) -> str:
         return str(self)  # KeyError prints the repr of its message.
+
+
+def _chain(transforms: Sequence[tuple[Any, bool]], one_shape: bool, lone: bool) -> Chain:
+    chain = Chain([transform for transform, _ in transforms], one_shape)
+    if chain.foreign and not chain.gains:
+        raise Unknown(chain.foreign)
+    if not (lone or all(first for _, first in transforms)):
+        raise Unknown("a transform takes several fields; transform_first() can be batched")
+    return chain
 
 
 def _on_first(function: Callable[[Any], Any], fields: Any) -> Any:
     return (function(fields[0]), *fields[1:]) if isinstance(fields, tuple) else function(fields)
 
 
-def _names(chain: Chain) -> str:
-    groups = {"per sample": chain.per_sample, "per batch": chain.per_batch}
-    return "; ".join(
-        f"{', '.join(type(step).__name__ for step in steps)} {how}"
-        for how, steps in groups.items()
-        if steps
-    )
+def _lone(sample: Any) -> Any:
+    return sample[0] if isinstance(sample, tuple) else sample
+
+
+def _transformed(transforms: Sequence[tuple[Any, bool]], sample: Any) -> Any:
+    """A sample after each transform, which is called as a Gluon dataset calls it."""
+    for transform, first in transforms:
+        fields = sample if isinstance(sample, tuple) else (sample,)
+        if not first:
+            sample = transform(*fields)
+        else:
+            sample = _on_first(transform, fields if len(fields) > 1 else fields[0])
+    return sample

@@ -1,7 +1,7 @@
 """The whole-batch path gives the loader's own bits, or isn't taken."""
 
 import os
-import random
+import warnings
 
 import mxnet as mx
 import numpy as np
@@ -10,35 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from mxnet.gluon.data import ArrayDataset, DataLoader, Dataset, RandomSampler, SimpleDataset, vision
 from mxnet.gluon.data.vision import transforms as T
+from same_bits import bits, check_same
 from support import batches_of, cut, run, table, write_records
 
 from mxbridge import DataIterLoader, DataLoaderIter
-
-
-def bits(source):
-    batches = [batch if isinstance(batch, (tuple, list)) else [batch] for batch in list(source)]
-    return [
-        [(type(a), a.shape, a.dtype, a.asnumpy().tobytes()) for a in batch] for batch in batches
-    ]
-
-
-def seed(value):
-    np.random.seed(value)
-    random.seed(value)
-    mx.random.seed(value)
-
-
-def check_same(loader, path="whole-batch", between=lambda: None):
-    seed(0)
-    ours = DataIterLoader(loader)
-    for epoch in range(2):
-        found = bits(ours)
-        seed(epoch)
-        assert found == bits(loader)
-        between()
-        seed(epoch + 1)
-    assert ours.stats.path == path, ours.stats.reason
-    return ours.stats.reason
 
 
 def read_only(array):
@@ -226,6 +201,22 @@ def hooked():
 )
 def test_anything_unproven_takes_the_ordinary_path(dataset, options, reason):
     assert reason in check_same(DataLoader(dataset(), 3, shuffle=True, **options), "ordinary")
+
+
+@pytest.mark.parametrize("options", [{}, {"batchify_fn": lambda rows: np.array(rows)}])
+def test_a_series_that_is_out_of_order_is_warned_of(options):
+    pandas = pytest.importorskip("pandas")
+    values = pandas.Series(np.arange(6.0))
+
+    def load(series):
+        list(DataIterLoader(DataLoader(ArrayDataset(np.arange(6.0), series).take(5), 3, **options)))
+
+    with pytest.warns(UserWarning, match=r"begins \[5, 4, 3\].*to_numpy"):
+        load(values[::-1])
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        load(values)
+        load(values[::-1].to_numpy())
 
 
 class Offering(Dataset):

@@ -1,0 +1,222 @@
+"""Reads and decodes the images of the datasets that hold them encoded."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import multiprocessing
+import os
+import threading
+from collections import deque
+from typing import Any, Callable, Generator, Iterator
+
+import mxnet as mx
+import numpy as np
+from mxnet.gluon.data import RecordFileDataset, vision
+
+from ..batch import host
+from ..datasets.recordio import ImageRecords, decode
+from .collate import SampleError, each
+from .steps import to_gluon
+
+# A group of images is decoded and transformed together. It is small, so that it stays in the cache
+# and a batch's full-size originals are never all held at once.
+_GROUP_IMAGES, _GROUP_BYTES = 16, 256 << 10
+# The one thread that transforms can't keep up with more than these.
+_MOST_THREADS = 4
+
+
+class Encoded:
+    """A dataset of encoded images, taken apart."""
+
+    #: The dataset's own transforms, as in ``Layers``.
+    transforms: list[tuple[Any, bool]]
+    #: Who decodes, for ``stats``.
+    how: str
+
+    def read(self, row: int) -> tuple[Any, Any]:
+        """A row's encoded image and its label."""
+        raise NotImplementedError
+
+    def decode_quickly(self, data: Any) -> np.ndarray | None:
+        """The pixels, in any thread; None leaves the image to :meth:`decode`."""
+        raise NotImplementedError
+
+    def decode(self, row: int, data: Any) -> np.ndarray:
+        """The pixels, or the error, that the dataset itself would give."""
+        raise NotImplementedError
+
+    def load(self, rows: np.ndarray, labels: list[Any]) -> Any:
+        """A context that gives the images in groups, and appends their labels to ``labels``."""
+        return contextlib.closing(self._load(rows.tolist(), labels))
+
+    def _load(self, rows: list[int], labels: list[Any]) -> Generator[list[np.ndarray], None, None]:
+        start = 0
+        groups = _ahead(self.decode_quickly, self._groups(rows, labels), len(rows))
+        with contextlib.closing(groups):
+            for group, images in groups:
+                for place, image in enumerate(images):
+                    if image is None:
+                        decoder = functools.partial(self.decode, rows[start + place])
+                        (images[place],) = each(decoder, [group[place]], start + place)
+                start += len(images)
+                yield images
+
+    def _groups(self, rows: list[int], labels: list[Any]) -> Iterator[list[Any]]:
+        group, size = [], 0
+        for position, row in enumerate(rows):
+            try:
+                data, label = self.read(row)
+            except Exception as error:
+                raise SampleError(position) from error
+            group.append(data)
+            labels.append(label)
+            size += len(data)
+            if len(group) == _GROUP_IMAGES or size >= _GROUP_BYTES or position == len(rows) - 1:
+                yield group
+                group, size = [], 0
+
+
+class _GluonImages(Encoded):
+    def __init__(self, base: Any) -> None:
+        self._base = base
+        own = [] if base._transform is None else [(base._transform, False)]
+        self.transforms = [(to_gluon, True), *own]
+        self._colours = {0: "GRAY", 1: "RGB"}.get(base._flag)
+        self._kinds = _same_pixels(base._flag, self._colours) if self._colours else frozenset()
+        self.how = "simplejpeg decodes JPEGs" if self._kinds else "MXNet decodes the images"
+        if decode.simplejpeg is None:
+            self.how += ' (pip install "mxbridge[images]" decodes JPEGs about 3 times as fast)'
+
+    def decode_quickly(self, data: Any) -> np.ndarray | None:
+        if decode.jpeg_kind(data) in self._kinds:
+            with contextlib.suppress(ValueError):
+                return decode.simplejpeg.decode_jpeg(data, self._colours)
+        return None
+
+    def decode(self, row: int, data: Any) -> np.ndarray:
+        return _by_mxnet(data, self._base._flag)
+
+
+class _GluonRecords(_GluonImages):
+    def read(self, row: int) -> tuple[Any, Any]:
+        header, data = mx.recordio.unpack(RecordFileDataset.__getitem__(self._base, row))
+        return data, header.label
+
+
+class _GluonFolder(_GluonImages):
+    def read(self, row: int) -> tuple[Any, Any]:
+        item = self._base.items[row]
+        with open(item[0], "rb", buffering=0) as file:
+            return file.read(), item[1]
+
+
+class _OurRecords(Encoded):
+    def __init__(self, base: ImageRecords) -> None:
+        self._base = base
+        self.transforms = []
+        for transform in base._transforms:
+            marker = [(to_gluon, True)] if isinstance(transform, mx.gluon.Block) else []
+            self.transforms += [*marker, (transform, True)]
+        self.how = "ImageRecords decodes the images"
+        if decode.simplejpeg is None:
+            self.how += ' (pip install "mxbridge[images]" decodes JPEGs faster)'
+
+    def read(self, row: int) -> tuple[Any, Any]:
+        return self._base._read(row)
+
+    def decode_quickly(self, data: Any) -> np.ndarray | None:
+        return decode.by_simplejpeg(data)
+
+    def decode(self, row: int, data: Any) -> np.ndarray:
+        return self._base._decode(row, data)
+
+
+_READERS: dict[Any, Callable[[Any], Encoded]] = {
+    vision.ImageRecordDataset.__getitem__: _GluonRecords,
+    vision.ImageFolderDataset.__getitem__: _GluonFolder,
+    ImageRecords.__getitem__: _OurRecords,
+}
+
+
+def encoded_images(base: Any) -> Encoded | None:
+    """The dataset's parts, if its ``__getitem__`` is one that is known to decode an image."""
+    kind = type(base)
+    reader = _READERS.get(getattr(kind, "__getitem__", None))
+    if reader is _GluonRecords:
+        # It reads through super(), so a class between the two could change the bytes.
+        parents = kind.__mro__[kind.__mro__.index(vision.ImageRecordDataset) + 1 :]
+        reader = reader if parents[0] is RecordFileDataset else None
+    return None if reader is None or hasattr(base, "__getbatch__") else reader(base)
+
+
+def _by_mxnet(data: Any, flag: int) -> np.ndarray:
+    if not data:
+        raise ValueError("the image is empty.")
+    return host.view(mx.image.imdecode(to_gluon(np.frombuffer(data, np.uint8)), flag))
+
+
+@functools.lru_cache(maxsize=None)
+def _same_pixels(flag: int, colours: str) -> frozenset[str]:
+    """The kinds of JPEG that simplejpeg and this build of MXNet decode alike, tried on noise."""
+    if decode.simplejpeg is None:
+        return frozenset()
+    noise = np.random.RandomState(0).randint(0, 256, (35, 45, 3), np.uint8)
+    same = set()
+    for kind in ("444", "422", "420", "440", "411", "Gray"):
+        data = decode.simplejpeg.encode_jpeg(noise, colorsubsampling=kind)
+        if np.array_equal(decode.simplejpeg.decode_jpeg(data, colours), _by_mxnet(data, flag)):
+            same.add(kind)
+    return frozenset(same)
+
+
+class _Task(threading.Thread):
+    def __init__(self, function: Callable[[Any], Any], group: list[Any]) -> None:
+        super().__init__(name="mxbridge-decode", daemon=True)
+        self._function, self.group = function, group
+        self.results: list[Any] = [None] * len(group)
+
+    def run(self) -> None:
+        # Whatever is left undone is tried again by the caller, who then meets the error.
+        with contextlib.suppress(Exception):
+            self.results = list(map(self._function, self.group))
+
+
+def _ahead(
+    function: Callable[[Any], Any], groups: Iterator[list[Any]], count: int
+) -> Generator[tuple[list[Any], list[Any]], None, None]:
+    """Each group with the function's results, which threads work out ahead of the consumer.
+
+    No thread outlives the batch, so there is nothing to close, and nothing for a fork to lose.
+    """
+    threads = _threads()
+    tasks: deque[_Task] = deque()
+    try:
+        for group in groups:
+            tasks.append(_Task(function, group))
+            if threads and len(group) < count:
+                tasks[-1].start()
+            else:
+                tasks[-1].run()
+            if len(tasks) > threads:
+                yield _finish(tasks)
+        while tasks:
+            yield _finish(tasks)
+    finally:
+        while tasks:
+            _finish(tasks)
+
+
+def _finish(tasks: deque[_Task]) -> tuple[list[Any], list[Any]]:
+    if tasks[0].is_alive():
+        tasks[0].join()
+    task = tasks.popleft()
+    return task.group, task.results
+
+
+def _threads() -> int:
+    # A loader's workers already share the cores between them.
+    if decode.simplejpeg is None or multiprocessing.current_process().daemon:
+        return 0
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores, _MOST_THREADS) if cores and cores > 1 else 0

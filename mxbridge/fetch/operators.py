@@ -1,0 +1,172 @@
+"""Runs MXNet's random image operators over many images, with the draws that Gluon would make.
+
+These operators draw from a generator that Python can't read, so the real ones always run. What is
+saved is the cost of calling them: one graph holds them for many images, in the images' order.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from typing import Any, Callable, Iterator, Sequence
+
+import mxnet as mx
+import numpy as np
+from mxnet.gluon.data.vision import transforms as stock
+from mxnet.util import is_np_array
+
+from ..batch import arrays, host
+from ..batch.casting import to_ndarray
+
+NAMES = {
+    stock.RandomFlipLeftRight: "random_flip_left_right",
+    stock.RandomFlipTopBottom: "random_flip_top_bottom",
+    stock.RandomBrightness: "random_brightness",
+    stock.RandomContrast: "random_contrast",
+    stock.RandomSaturation: "random_saturation",
+    stock.RandomHue: "random_hue",
+    stock.RandomColorJitter: "random_color_jitter",
+    stock.RandomLighting: "random_lighting",
+}
+
+# MXNet's flips are slow, and leave the middle of an odd side uninitialised. So they get this tiny
+# image instead, and the corner that ends up first says how to turn the real one.
+_CORNERS = np.arange(4, dtype=np.uint8).reshape(2, 2, 1)
+_TURNS = [np.s_[:, :], np.s_[:, ::-1], np.s_[::-1, :], np.s_[::-1, ::-1]]
+# Above this many pixels, the call is a small part of the cost, and a graph would only add copies.
+_SMALL_IMAGE = 128 * 128
+_LARGEST_GRAPH = 128
+
+
+class Operators:
+    """Random flips, jitters and lighting that follow each other in a chain."""
+
+    def __init__(self, steps: Sequence[Any]) -> None:
+        self._calls = tuple((NAMES[type(step)], _arguments(step)) for step in steps)
+        self._only_flips = all("flip" in name for name, _ in self._calls)
+        self._corners = _as_legacy(_CORNERS)
+
+    def on_image(self, image: Any) -> Any:
+        for call in self._calls:
+            if "flip" in call[0] and _is_image(getattr(image, "shape", ())):
+                corners = host.view(_apply(mx.nd, [call], self._corners))
+                image = arrays.as_numpy(image)[_TURNS[corners.item(0)]]
+            else:
+                image = _apply(mx.nd, [call], _as_legacy(image))
+        return image
+
+    def on_images(self, images: Any) -> Any:
+        """The same for several images at once; None, with nothing drawn, if they don't suit."""
+        forms = forms_of(images)
+        if not forms or not all(_is_image(shape) for shape, _ in forms):
+            return None
+        if self._only_flips:
+            return self._flip(images)
+        (height, width, channels), dtype = forms.pop()
+        # On an odd side or one channel, some of these operators leave their output unwritten.
+        if forms or height % 2 or width % 2 or channels == 1 or height * width > _SMALL_IMAGE:
+            return None
+        images = images if type(images) is np.ndarray else list(map(arrays.as_numpy, images))
+        results = np.empty((len(images), height, width, channels), dtype)
+        for part in _parts(len(images)):
+            graph = _graph(_Images, _user(), self._calls, results[part].shape, dtype)
+            results[part] = graph.run(images[part])
+        return results
+
+    def _flip(self, images: Any) -> Any:
+        turns = np.empty(len(images), np.uint8)
+        for part in _parts(len(images)):
+            graph = _graph(_flips, _user(), self._calls, len(turns[part]))
+            turns[part] = host.view(graph(self._corners))[::2, 0, 0]
+        if type(images) is not np.ndarray:
+            return [arrays.as_numpy(image)[_TURNS[turn]] for image, turn in zip(images, turns)]
+        # With the channels apart, NumPy mirrors whole rows, and ToTensor finds them in its order.
+        planes = images.transpose(0, 3, 1, 2).copy()
+        for turn in set(turns.tolist()) - {0}:
+            chosen = turns == turn
+            planes[chosen] = planes[chosen][(..., *_TURNS[turn])]
+        return planes.transpose(0, 2, 3, 1)
+
+
+class _Images:
+    """A graph over the rows of two buffers, since MXNet takes longer to stack than to jitter."""
+
+    def __init__(self, calls: Any, shape: tuple[int, ...], dtype: Any) -> None:
+        self._input, self._output = (_as_legacy(np.zeros(shape, dtype)) for _ in range(2))
+        self._inputs, self._outputs = list(self._input), list(self._output)
+        images = [mx.sym.var(f"image{row}") for row in range(shape[0])]
+        self._graph = _compiled(mx.sym.Group([_apply(mx.sym, calls, image) for image in images]))
+
+    def run(self, images: Any) -> np.ndarray:
+        host.wait_until_unused(self._input)
+        host.view(self._input)[...] = images
+        self._graph(*self._inputs, out=self._outputs)
+        return host.view(self._output)
+
+
+def _flips(calls: Any, count: int) -> Any:
+    # Only the operators that touch neither the input nor the output run as one task.
+    corners = mx.sym.identity(mx.sym.var("corners"))
+    flipped = [_apply(mx.sym, calls, corners) for _ in range(count)]
+    return _compiled(mx.sym.identity(mx.sym.concat(*flipped, dim=0)))
+
+
+@functools.lru_cache(maxsize=32)
+def _graph(build: Callable[..., Any], user: tuple[int, int], *arguments: Any) -> Any:
+    # A scope of our own, so that the program's unnamed symbols keep their numbers.
+    with mx.name.NameManager():
+        return build(*arguments)
+
+
+def _user() -> tuple[int, int]:
+    """A graph has buffers, so each thread of each process needs its own."""
+    return os.getpid(), threading.get_ident()
+
+
+def _compiled(symbol: Any) -> Any:
+    return mx.nd.CachedOp(symbol, [("static_alloc", True), ("static_shape", True)])
+
+
+def _parts(count: int) -> Iterator[slice]:
+    """Slices whose lengths are powers of two, so that a few graphs serve batches of every size."""
+    start = 0
+    while start < count:
+        length = min(1 << ((count - start).bit_length() - 1), _LARGEST_GRAPH)
+        yield slice(start, start + length)
+        start += length
+
+
+def forms_of(images: Any) -> set[tuple[tuple[int, ...], np.dtype]]:
+    """The shapes and types among some images; none if one of them isn't an array."""
+    if type(images) is np.ndarray:
+        return {(images.shape[1:], images.dtype)}
+    if not {*map(type, images)} <= {np.ndarray, *arrays.DENSE}:
+        return set()
+    return {(image.shape, np.dtype(image.dtype)) for image in images}
+
+
+def as_input(array: Any) -> Any:
+    """An array as Gluon's transforms take it in the current NumPy mode."""
+    array = _as_legacy(array)
+    return array.as_np_ndarray() if is_np_array() else array
+
+
+def _as_legacy(array: Any) -> Any:
+    if isinstance(array, mx.nd.NDArray):
+        return arrays.as_legacy(array)
+    return to_ndarray(0, array, None, True)[0]
+
+
+def _arguments(step: Any) -> tuple[Any, ...]:
+    return (step._alpha,) if type(step) is stock.RandomLighting else getattr(step, "_args", ())
+
+
+def _apply(api: Any, calls: Any, image: Any) -> Any:
+    for name, arguments in calls:
+        image = getattr(api.image, name)(image, *arguments)
+    return image
+
+
+def _is_image(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 3 and shape[2] in (1, 3)
