@@ -1,0 +1,1 @@
+"""Runs a symbol on a batch in slices, with the results of one run over all its rows."""

@@ -1,0 +1,119 @@
+"""Tries a Custom operator on a few rows, whole against cut, since no table can know it."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from typing import Iterator
+
+import mxnet as mx
+import numpy as np
+
+from ..batch.arrays import with_length
+from .graph import Graph
+from .network import inputs_of, variable
+from .rules import CONSTANT, Answer, Call, Rows
+
+_ROWS, _CUTS = 5, [(0, 2), (2, 3), (3, 5)]
+
+
+def probe(graph: Graph, number: int, call: Call) -> Answer:
+    """Where the output has its rows, if the operator treats them apart and is not a loss.
+
+    A loss isn't sliced even if it agrees: it may pick the hardest 100 rows, which 5 can't show.
+    """
+    read = any(source[0] == number for node in graph.nodes for source in node["inputs"])
+    if not read or any(rows and rows.turns > 1 for rows in call.rows):
+        return None
+    try:
+        with same_draws_afterwards():
+            return _Probe(graph, number, call).compare()
+    except (mx.MXNetError, RuntimeError):
+        # It needs another number of rows, or meaningful values.
+        with contextlib.suppress(mx.MXNetError):
+            mx.nd.waitall()
+        return None
+
+
+@contextlib.contextmanager
+def same_draws_afterwards() -> Iterator[None]:
+    """Undo what Python code draws from NumPy's generator and from the standard one."""
+    states = np.random.get_state(), random.getstate()
+    try:
+        yield
+    finally:
+        np.random.set_state(states[0])
+        random.setstate(states[1])
+
+
+class _Probe:
+    def __init__(self, graph: Graph, number: int, call: Call) -> None:
+        self._call, self._ctx, self._random = call, graph.ctx, np.random.RandomState(0)
+        sources, count = inputs_of(call.node), len(graph.nodes)
+        self._names = [f"input{place}" for place in range(len(sources))]
+        self._types = {name: graph.types[source] for name, source in zip(self._names, sources)}
+        alone = {**call.node, "inputs": [[count + place, 0, 0] for place in range(len(sources))]}
+        added = [*map(variable, self._names), alone]
+        self._symbol = graph.network.build([(count + len(sources), call.index)], added=added)
+        # Positive, and as an index 0 or 1.
+        self._inputs = []
+        for shape, rows in zip(call.shapes, call.rows):
+            if rows:
+                shape = with_length(shape, rows.axis, shape[rows.axis] // call.size * _ROWS)
+            self._inputs.append(self._random.uniform(0.05, 1.95, shape))
+
+    def compare(self) -> Answer:
+        output, at_rest = self._run(0, _ROWS, None)
+        if any(gradient.any() for gradient in at_rest):
+            return None
+        head = self._random.uniform(-1, 1, output.shape)
+        _, gradients = self._run(0, _ROWS, head)
+        if not any(self._call.rows):
+            return CONSTANT if _close(output, self._run(0, _ROWS, None)[0]) else None
+
+        fewer = self._run(0, 2, None)[0].shape
+        axes = [axis for axis, pair in enumerate(zip(output.shape, fewer)) if pair[0] != pair[1]]
+        if len(axes) != 1 or output.shape[axes[0]] % _ROWS:
+            return None
+        found = Rows(axes[0])
+        runs = [self._run(*span, _cut(head, found, *span)) for span in _CUTS]
+        if not _agree(output, [run[0] for run in runs], found):
+            return None
+        parts = zip(*(run[1] for run in runs))
+        return found if all(map(_agree, gradients, parts, self._call.rows)) else None
+
+    def _run(
+        self, start: int, stop: int, head: np.ndarray | None
+    ) -> tuple[np.ndarray, list[np.ndarray]]:
+        """The output and the inputs' gradients. No ``head`` stands for zeros."""
+        cuts = [_cut(a, rows, start, stop) for a, rows in zip(self._inputs, self._call.rows)]
+        shapes = {name: values.shape for name, values in zip(self._names, cuts)}
+        executor = self._symbol.simple_bind(self._ctx, type_dict=self._types, **shapes)
+        for name, values in zip(self._names, cuts):
+            {**executor.arg_dict, **executor.aux_dict}[name][:] = values
+        [output] = executor.forward(is_train=True)
+        values = output.asnumpy()
+        given = np.zeros(values.shape) if head is None else head
+        executor.backward(mx.nd.array(given, self._ctx, output.dtype))
+        gradients = [executor.grad_dict.get(name) for name in self._names]
+        return values, [np.zeros(1) if g is None else g.asnumpy() for g in gradients]
+
+
+def _cut(values: np.ndarray, rows: Rows | None, start: int, stop: int) -> np.ndarray:
+    if not rows:
+        return values
+    step = values.shape[rows.axis] // _ROWS
+    return values.take(range(start * step, stop * step), rows.axis)
+
+
+def _agree(whole: np.ndarray, parts: list[np.ndarray], rows: Rows | None) -> bool:
+    if rows and any(part.ndim != whole.ndim for part in parts):
+        return False
+    return _close(whole, np.concatenate(parts, rows.axis) if rows else np.sum(parts, axis=0))
+
+
+def _close(one: np.ndarray, other: np.ndarray) -> bool:
+    if one.shape != other.shape or not np.isfinite(one).all():
+        return False
+    error = 1e-2 if one.dtype == np.float16 else 1e-5
+    return bool(np.abs(one - other).max() <= error * np.abs(one).max())

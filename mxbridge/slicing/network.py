@@ -1,0 +1,125 @@
+"""A symbol as a list of nodes, and the way back from edited nodes to a symbol."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import json
+import re
+from typing import Any, Dict, Iterable, Mapping, Sequence, Tuple
+
+import mxnet as mx
+
+Node = Dict[str, Any]
+#: One array of a graph: a node's number, and which of its outputs.
+Entry = Tuple[int, int]
+
+#: The attribute that has MXNet's executor compute a node again in the backward pass.
+RECOMPUTED = "__force_mirroring__"
+_RANDOM = re.compile(
+    r"Dropout|_shuffle|(.*_)?_?(random|sample)_.*|_npi_(bernoulli|choice|exponential|gamma|gumbel"
+    r"|laplace|logistic|multinomial|normal|pareto|power[a-z]|rayleigh|shuffle|uniform|weibull)(_n)?"
+)
+
+
+def check_symbol(symbol: Any) -> None:
+    if not isinstance(symbol, mx.sym.Symbol):
+        raise TypeError(
+            f"the network must be a Symbol, not a {type(symbol).__name__}. Trace a HybridBlock "
+            "with block(mx.sym.var('data'))."
+        )
+
+
+def to_json(symbol: Any) -> str:
+    """A symbol's text, with the AMP casts that MXNet leaves out by default."""
+    check_symbol(symbol)
+    strips_casts = "remove_amp_cast" in inspect.signature(mx.sym.Symbol.tojson).parameters
+    return str(symbol.tojson(remove_amp_cast=False) if strips_casts else symbol.tojson())
+
+
+class Network:
+    """The nodes of a symbol, each after those that it reads."""
+
+    def __init__(self, symbol: mx.sym.Symbol) -> None:
+        self.symbol = symbol
+        self._graph = json.loads(to_json(symbol))
+        self.nodes: list[Node] = self._graph["nodes"]
+        self.outputs: list[Entry] = [(head[0], head[1]) for head in self._graph["heads"]]
+        read = {entry for node in self.nodes for entry in inputs_of(node)}
+        #: Every array that is read, or is an output.
+        self.entries = sorted(read.union(self.outputs))
+        self.variables = {n["name"]: i for i, n in enumerate(self.nodes) if n["op"] == "null"}
+        self.arguments: list[str] = symbol.list_arguments()
+        self.auxiliary: list[str] = symbol.list_auxiliary_states()
+        self.operators = {node["op"] for node in self.nodes}
+
+    @functools.cached_property
+    def internals(self) -> mx.sym.Symbol:
+        """A symbol whose outputs are all of ``entries``."""
+        return self.build(self.entries)
+
+    def build(
+        self, outputs: Iterable[Entry], edits: Mapping[int, Node] = {}, added: Sequence[Node] = ()
+    ) -> mx.sym.Symbol:
+        """The symbol for these outputs, with some nodes replaced and others numbered after all."""
+        nodes = [*(edits.get(number, node) for number, node in enumerate(self.nodes)), *added]
+        graph = {
+            "nodes": nodes,
+            "arg_nodes": [number for number, node in enumerate(nodes) if node["op"] == "null"],
+            "heads": [[*entry, 0] for entry in outputs],
+            "attrs": self._graph.get("attrs", {}),
+        }
+        return mx.sym.load_json(json.dumps(graph))
+
+    def upstream(self, starts: Iterable[int], stops: Iterable[str] = ()) -> set[int]:
+        """These nodes and all that they read, without going on through operators in ``stops``."""
+        found, closed = set(starts), set(stops)
+        for number in reversed(range(len(self.nodes))):
+            if number in found and self.nodes[number]["op"] not in closed:
+                found.update(entry[0] for entry in self.nodes[number]["inputs"])
+        return found
+
+
+def inputs_of(node: Node) -> list[Entry]:
+    return [(entry[0], entry[1]) for entry in node["inputs"]]
+
+
+def attribute(node: Node, name: str, default: Any = None) -> Any:
+    """A node's attribute as a Python value."""
+    text = node.get("attrs", {}).get(name)
+    return default if text is None else _parse(text)
+
+
+def with_attributes(node: Node, **values: Any) -> Node:
+    return {**node, "attrs": {**node.get("attrs", {}), **{k: str(v) for k, v in values.items()}}}
+
+
+def variable(name: str) -> Node:
+    return {"op": "null", "name": name, "inputs": []}
+
+
+def describe(node: Node) -> str:
+    return f"{attribute(node, 'op_type', node['op'])} {node['name']!r}"
+
+
+def draws(node: Node) -> bool:
+    """Whether a node uses random numbers in training."""
+    if node["op"] in ("Dropout", "RNN"):
+        return bool(attribute(node, "p", node["op"] == "Dropout"))
+    return bool(_RANDOM.fullmatch(node["op"])) or attribute(node, "act_type") == "rrelu"
+
+
+def takes_statistics(node: Node) -> bool:
+    """Whether a node is a BatchNorm that normalizes by the rows at hand in training."""
+    return "BatchNorm" in node["op"] and not attribute(node, "use_global_stats", False)
+
+
+@functools.lru_cache(maxsize=4096)
+def _parse(text: str) -> Any:
+    try:
+        # Python 2 wrote long integers as 3L, and other languages write true and false.
+        literal = re.sub(r"(?<=\d)L", "", text)
+        return ast.literal_eval({"true": "True", "false": "False"}.get(literal, literal))
+    except (ValueError, SyntaxError):
+        return text

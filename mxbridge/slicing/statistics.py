@@ -1,0 +1,47 @@
+"""Controls how far a run moves BatchNorm's moving statistics."""
+
+from __future__ import annotations
+
+import math
+from typing import Iterable
+
+import mxnet as mx
+
+from .layout import Slice
+from .network import attribute, inputs_of, takes_statistics
+from .parts import Part
+from .replica import Replica
+
+
+class Statistics:
+    """Auxiliary states as they are now, kept on the host."""
+
+    def __init__(self, replica: Replica, names: Iterable[str], weight: float = 0) -> None:
+        arrays = [replica.weights[name] for name in names]
+        self._saved, self._weight = [(array, array.copyto(mx.cpu())) for array in arrays], weight
+
+    def settle(self) -> None:
+        """Keep the fraction ``weight`` of the change since then."""
+        for array, old in self._saved:
+            if self._weight:
+                old = old + (array.copyto(mx.cpu()) - old) * self._weight
+            old.copyto(array)
+
+
+def damper(
+    part: Part, replica: Replica, rows: Slice, usual: int, padded: bool
+) -> Statistics | None:
+    """For a slice too small to give a variance: lets it count as its degrees of freedom do.
+
+    ``padded`` says that stock Module would have had filler rows to take statistics from.
+    Otherwise stock's statistics stand, unless they come from a single number.
+    """
+    if 2 * rows.rows > usual or not (padded or rows.rows == 1):
+        return None
+    graph, names = part.graph, []
+    for node in filter(takes_statistics, part.nodes.values()):
+        data, *others = inputs_of(node)
+        shape = graph.shapes[data]
+        if padded or math.prod(shape) == graph.rows * shape[attribute(node, "axis", 1)]:
+            names += [graph.nodes[entry[0]]["name"] for entry in others[2:]]
+    return Statistics(replica, names, (rows.rows - 1) / (usual - 1)) if names else None
