@@ -1,0 +1,184 @@
+"""Trades time for memory: keeps a few activations, and recomputes the rest going backward.
+
+The idea is from Chen et al., "Training Deep Nets with Sublinear Memory Cost" (arXiv 1604.06174).
+MXNet's executor does the recomputing ("mirroring") of marked nodes; this module chooses them.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import re
+import warnings
+from typing import Any, Mapping, Sequence
+
+import mxnet as mx
+import mxnet.runtime
+import numpy as np
+
+from ..slicing.network import RECOMPUTED, Node, draws, to_json
+
+# The gradients of these don't read their inputs. An omission costs memory, never correctness.
+_FORGETFUL = re.compile(
+    r"Activation|Concat|Dropout|Flatten|Reshape|SliceChannel|add_n|relu|sigmoid|tanh|transpose"
+    r"|(elemwise|broadcast)_(add|sub)|_(plus|minus|mul|div)_scalar|_copy"
+)
+
+
+def recompute(symbol: mx.sym.Symbol, **shapes: Sequence[int]) -> mx.sym.Symbol:
+    """The same graph, training in memory that grows with the square root of its depth.
+
+    The graph is cut into stages. Only what crosses a cut is kept from the forward pass, and the
+    backward pass recomputes one stage at a time. Outputs, gradients, BatchNorm statistics and
+    names don't change. If any node has a ``mirror_stage`` mark, cuts fall only at marks.
+
+    :param symbol: The network. It is left untouched.
+    :param shapes: The shapes of its inputs by name, as for ``symbol.infer_shape``.
+    """
+    marked = mark(symbol, shapes)
+    if os.environ.get("MXNET_USE_FUSION") != "0" and mx.runtime.Features().is_enabled("CUDA"):
+        warnings.warn(
+            "On a GPU, MXNet's operator fusion fails to bind most recomputed symbols. "
+            "mxbridge.Module switches it off for them. For stock Module or simple_bind, set the "
+            "environment variable MXNET_USE_FUSION=0.",
+            stacklevel=2,
+        )
+    return marked
+
+
+def mark(symbol: mx.sym.Symbol, shapes: Mapping[str, Sequence[int]]) -> mx.sym.Symbol:
+    graph = json.loads(to_json(symbol))
+    nodes: list[Node] = graph["nodes"]
+    sizes = _output_sizes(graph, shapes)
+    states = set(symbol.list_auxiliary_states())
+    for node, dropped in zip(nodes, _choose_dropped(graph, sizes)):
+        if node["op"] == "null":
+            continue
+        attrs = node.setdefault("attrs", {})
+        attrs.pop(RECOMPUTED, None)
+        if dropped and _repeatable(node, nodes, states):
+            attrs[RECOMPUTED] = "True"
+            if node["op"] == "BatchNorm":
+                # cuDNN updates the moving statistics in each forward run, so it would do so
+                # twice. MXNet's own kernels update them once, in the backward run.
+                attrs["cudnn_off"] = "True"
+    _read_every_rerun(nodes)
+    graph.pop("node_row_ptr", None)
+    return mx.sym.load_json(json.dumps(graph))
+
+
+def _output_sizes(graph: dict[str, Any], shapes: Mapping[str, Sequence[int]]) -> np.ndarray:
+    """How many numbers each node computes."""
+    # Names need not be unique (Gluon calls many nodes "fwd"), so a copy is named by position.
+    numbered = [
+        node if node["op"] == "null" else {**node, "name": f"node {number} "}
+        for number, node in enumerate(graph["nodes"])
+    ]
+    internals = mx.sym.load_json(json.dumps({**graph, "nodes": numbered})).get_internals()
+    arguments = internals.list_arguments()
+    strangers = sorted(set(shapes) - set(internals.list_inputs()))
+    if strangers:
+        raise ValueError(
+            f"recompute got shapes for {strangers}, which the symbol doesn't take. "
+            f"Name its inputs, which are among {_first_few(arguments)}."
+        )
+    given = {name: tuple(shape) for name, shape in shapes.items()}
+    argument_shapes, output_shapes, _ = internals.infer_shape_partial(**given)
+    unknown = [name for name, shape in zip(arguments, argument_shapes) if not shape or 0 in shape]
+    if unknown:
+        raise ValueError(
+            f"recompute needs every input's shape, and can't infer {_first_few(unknown)}. "
+            f"Pass them by name: recompute(symbol, {unknown[0]}=(...))."
+        )
+    sizes = np.zeros(len(numbered))
+    for name, shape in zip(internals.list_outputs(), output_shapes):
+        if name.startswith("node "):
+            sizes[int(name.split()[1])] += math.prod(shape or ())
+    return sizes
+
+
+def _first_few(names: list[str]) -> str:
+    return str(names[:6]) + (f" and {len(names) - 6} more" if names[6:] else "")
+
+
+def _choose_dropped(graph: dict[str, Any], sizes: np.ndarray) -> np.ndarray:
+    """Which nodes to recompute: those read only within their own stage."""
+    nodes = graph["nodes"]
+    last_reader = np.arange(len(nodes))
+    # `held` is what a node adds to its stage in the backward pass, `price` what keeping it costs.
+    held, price = np.zeros_like(sizes), sizes.copy()
+    for number, node in enumerate(nodes):
+        inputs = sorted({entry[0] for entry in node["inputs"]})
+        last_reader[inputs] = number
+        if node["op"] in ("Activation", "relu", "sigmoid", "tanh"):
+            held[number] = sizes[number]
+        if not _FORGETFUL.fullmatch(node["op"]):
+            held[inputs] = sizes[inputs]
+            # A kept node's gradient reads the original inputs, and so keeps them as well.
+            price[number] += sizes[inputs].sum()
+    last_reader[[entry[0] for entry in graph["heads"]]] = len(nodes)
+
+    marks = [node.get("attrs", {}).get("__mirror_stage__", "0").lower() for node in nodes]
+    marked = np.isin(marks, ["true", "1"])
+    ends = _stage_ends(held, price, last_reader, marked if marked.any() else ~marked)
+
+    dropped = np.zeros(len(nodes), bool)
+    # The last stage is needed at once, so recomputing it would save nothing.
+    for start, end in zip([0, *ends], ends[:-1]):
+        dropped[start:end] = last_reader[start:end] < end
+    return dropped
+
+
+def _stage_ends(
+    held: np.ndarray, price: np.ndarray, last_reader: np.ndarray, may_end: np.ndarray
+) -> list[int]:
+    """The cuts with the least peak, by dynamic programming over the nodes from last to first.
+
+    A stage either is being recomputed itself, or has left only its kept nodes beneath the later
+    stages. So early stages come out longer than late ones, which beats stages of equal length.
+    """
+    count = len(held)
+    before = np.concatenate([[0], np.cumsum(held)])
+    peak, best_end = np.zeros(count + 1), np.zeros(count, int)
+    # kept[end] is the price of what the stage start:end passes on to later ones.
+    kept = np.concatenate([[0], np.where(may_end[:-1], 0, np.inf), [0]])
+    for start in reversed(range(count)):
+        kept[start + 1 : last_reader[start] + 1] += price[start]
+        ends = slice(start + 1, None)
+        peaks = np.maximum(before[ends] - before[start], kept[ends] + peak[ends])
+        # Of equal choices take the longest stage, so that a graph with nothing to gain has one.
+        best_end[start] = count - peaks[::-1].argmin()
+        peak[start] = peaks.min()
+    chosen = [best_end[0]]
+    while chosen[-1] < count:
+        chosen.append(best_end[chosen[-1]])
+    return chosen
+
+
+def _repeatable(node: Node, nodes: list[Node], states: set[str]) -> bool:
+    """Whether running a node again gives the same values and changes nothing."""
+    updates_state = any(nodes[entry[0]]["name"] in states for entry in node["inputs"])
+    return not (
+        draws(node)
+        or node["op"] in ("RNN", "Custom")  # They would hold a second private workspace.
+        or "subgraphs" in node
+        or (updates_state and node["op"] != "BatchNorm")
+    )
+
+
+def _read_every_rerun(nodes: list[Node]) -> None:
+    """Put a recomputed identity between each recomputed node and its readers that run once.
+
+    The executor tells a node whose output nobody reads to write nothing. Convolution then fails,
+    and LayerNorm skips the statistics that its gradient needs.
+    """
+    for reader in [node for node in nodes if RECOMPUTED not in node.get("attrs", {})]:
+        for place, entry in enumerate(reader["inputs"]):
+            source = nodes[entry[0]]
+            if RECOMPUTED in source.get("attrs", {}) and source["op"] != "null":
+                reader["inputs"][place] = [len(nodes), 0, 0]
+                # Scope attributes, such as the device group, hold for the identity too.
+                scope = {key: value for key, value in source["attrs"].items() if key[:2] == "__"}
+                name = f"{source['name']}_end{len(nodes)}"
+                nodes.append({"op": "_copy", "name": name, "attrs": scope, "inputs": [entry]})
