@@ -134,6 +134,7 @@ def _importing_mxnet(mxnet: ModuleType) -> Iterator[None]:
             stand_in.LooseVersion = stand_in.StrictVersion = _version
             sys.modules["distutils.version"] = stand_in
         yield
+        _repair_in_forkserver()
     except ModuleNotFoundError as error:
         raise ImportError(f"MXNet is incomplete: {error}.\n{_install_commands()}") from error
     except OSError as error:
@@ -146,6 +147,15 @@ def _importing_mxnet(mxnet: ModuleType) -> Iterator[None]:
     finally:
         if lend:
             sys.modules.pop("distutils.version", None)
+
+
+def _repair_in_forkserver() -> None:
+    """From Python 3.14 on, Gluon's workers start there, and import MXNet to unpickle a dataset."""
+    if sys.version_info >= (3, 14) and sys.platform != "win32":
+        from multiprocessing import forkserver
+
+        before = vars(vars(forkserver)["_forkserver"])["_preload_modules"]
+        forkserver.set_forkserver_preload(["mxbridge", *before])
 
 
 @contextlib.contextmanager
