@@ -18,13 +18,14 @@ if TYPE_CHECKING:
     from .datasets.recordio import ImageRecords as ImageRecords
     from .datasets.recordio import RecordFile as RecordFile
     from .fetch.random_crop import RandomCrop as RandomCrop
+    from .memory.plan import plan_memory as plan_memory
+    from .memory.recompute import recompute as recompute
     from .samplers import BucketSampler as BucketSampler
     from .samplers import EpochSampler as EpochSampler
     from .sources.merged import merge as merge
-    from .training.micro import MicroBatcher as MicroBatcher
-    from .training.mirroring import recompute as recompute
+    from .training.bucketing import BucketingModule as BucketingModule
+    from .training.micro_batcher import MicroBatcher as MicroBatcher
     from .training.module import Module as Module
-    from .training.plan import plan_memory as plan_memory
     from .training.split import split_batch as split_batch
 
 _WITHOUT_MXNET = {
@@ -34,15 +35,16 @@ _WITHOUT_MXNET = {
     "RecordFile": "datasets.recordio",
 }
 _WITH_MXNET = {
+    "BucketingModule": "training.bucketing",
     "DataIterLoader": "adapters.loader",
     "DataLoaderIter": "adapters.data_iter",
     "HDF5Dataset": "datasets.hdf5",
-    "MicroBatcher": "training.micro",
+    "MicroBatcher": "training.micro_batcher",
     "Module": "training.module",
     "RandomCrop": "fetch.random_crop",
     "merge": "sources.merged",
-    "plan_memory": "training.plan",
-    "recompute": "training.mirroring",
+    "plan_memory": "memory.plan",
+    "recompute": "memory.recompute",
     "split_batch": "training.split",
 }
 __all__ = sorted([*_WITHOUT_MXNET, *_WITH_MXNET])

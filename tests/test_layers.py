@@ -5,6 +5,8 @@ import pytest
 
 LAYERS = [
     ["training"],
+    ["memory"],
+    ["slicing"],
     ["adapters"],
     ["stream"],
     ["sources"],

@@ -1,189 +1,196 @@
-"""Module's high-level half: ``fit``, ``score`` and ``predict`` over any source."""
+"""Stock Module on our executor group."""
 
 from __future__ import annotations
 
-import contextlib
-import itertools
-from typing import Any, Iterator
+import functools
+import logging
+from typing import Any, Sequence
 
 import mxnet as mx
-import numpy as np
-from mxnet.io import DataBatch, DataIter
-from mxnet.ndarray import NDArray
 
-from ..adapters.data_iter import DataLoaderIter
-from ..batch import arrays, host
-from ..batch.casting import to_ndarray
-from ..sources.data_batch import acts_as_data_iter
-from ..stream.naming import IfPresent
-from .execution import SlicedModule
-from .graph import ROWS, batch_axis
-from .inputs import as_data_batch
-from .legacy import in_legacy_mode
-from .pieces import merge
+from ..memory.slicer import Slicer
+from ..memory.updates import Updates
+from ..slicing.network import check_symbol
+from ..slicing.shapes import as_descs
+from . import stock, store
+from .executor_group import SlicedGroup
+from .feeding import mismatch
+from .resuming import Resumable
 
 
-class Module(SlicedModule):
+@stock.outside_np_mode
+class Module(Resumable, stock.Module):
     """An ``mx.mod.Module`` that ignores filler rows and can stay within a memory budget.
 
-    It takes the arguments of ``mx.mod.Module``, and two more:
+    It takes the arguments of ``mx.mod.Module``, and four more:
 
     :param micro_batch: The most rows that a device runs at once. Larger batches run in slices whose
         gradients add up, so the optimizer takes the same steps.
     :param memory_limit: Bytes per device, a size such as ``"6GiB"``, or ``"auto"`` for what the
         GPUs have free. The slices are made as large as fits.
+    :param loss_scope: ``"batch"`` shows the loss the whole batch, so any number of devices takes
+        one device's step. ``"device"`` shows it each device's share, which is stock's step. None
+        is ``"batch"`` for means and ``"device"`` for the rest, with a warning if that matters.
+    :param recompute: True computes most activations again in the backward pass instead of keeping
+        them. ``"auto"`` does so if ``memory_limit`` needs it and a trial shows that it helps.
     """
+
+    def __init__(
+        self,
+        symbol: mx.sym.Symbol,
+        data_names: Sequence[str] | None = ("data",),
+        label_names: Sequence[str] | None = ("softmax_label",),
+        logger: Any = logging,
+        context: mx.Context | Sequence[mx.Context] = mx.cpu(),  # noqa: B008  (as in stock)
+        work_load_list: Sequence[float] | None = None,
+        fixed_param_names: Sequence[str] | None = None,
+        state_names: Sequence[str] | None = None,
+        group2ctxs: Any = None,
+        compression_params: Any = None,
+        *,
+        micro_batch: int | None = None,
+        memory_limit: float | str | None = None,
+        loss_scope: str | None = None,
+        recompute: bool | str = False,
+    ) -> None:
+        check_symbol(symbol)
+        keywords = micro_batch, memory_limit, loss_scope, recompute
+        self._job = self._new_job(context, work_load_list, group2ctxs, *keywords)
+        labelled = any(name.endswith("label") for name in symbol.list_arguments())
+        if label_names == ("softmax_label",) and not labelled and not self._job.as_stock:
+            label_names = None
+        options = self._job.options
+        rest = options.devices, list(options.loads), fixed_param_names, state_names, group2ctxs
+        super().__init__(symbol, data_names, label_names, logger, *rest, compression_params)
+        #: The user's code pulls the rows of sparse weights that each batch needs.
+        self._pulls_rows = False
 
     @classmethod
     def load(
         cls, prefix: str, epoch: int, load_optimizer_states: bool = False, **kwargs: Any
     ) -> Module:
         """A module from a checkpoint, whether this class or stock Module saved it."""
-        symbol, arg_params, aux_params = mx.model.load_checkpoint(prefix, epoch)
-        module = cls(symbol, **kwargs)
-        module._arg_params, module._aux_params = arg_params, aux_params
-        module.params_initialized = True
-        if load_optimizer_states:
-            module._preload_opt_states = f"{prefix}-{epoch:04d}.states"
-        return module
+        load = stock.with_globals(stock.Module.load, Module=cls._loaded_as())
+        return load(prefix, epoch, load_optimizer_states, **kwargs)
 
-    def fit(
+    @property
+    def _slicer(self) -> Slicer:
+        return self._group().slicer
+
+    def _group(self) -> SlicedGroup:
+        return self._exec_group
+
+    def _inputs(self) -> tuple[mx.sym.Symbol, list[str], list[str]]:
+        return self._symbol, self._data_names, self._label_names
+
+    def bind(
         self,
-        train_data: Any,
-        eval_data: Any = None,
-        eval_metric: Any = None,
-        *args: Any,
-        **kwargs: Any,
+        data_shapes: Any,
+        label_shapes: Any = None,
+        for_training: bool = True,
+        inputs_need_grad: bool = False,
+        force_rebind: bool = False,
+        shared_module: mx.mod.Module | None = None,
+        grad_req: Any = "write",
     ) -> None:
-        """Stock ``fit``, over any source. Without labels, the default metric is the loss."""
-        if eval_metric is None:
-            eval_metric = "acc" if self.label_names else "loss"
-        with contextlib.ExitStack() as stack:
-            train = stack.enter_context(self._reading(train_data))
-            if eval_data is not None:
-                same = eval_data is train_data
-                eval_data = train if same else stack.enter_context(self._reading(eval_data))
-            super().fit(train, eval_data, eval_metric, *args, **kwargs)
-        if train is not train_data and acts_as_data_iter(train_data):
-            train_data.reset()  # As stock fit leaves it.
+        shapes, job = self._declared_for_fit(data_shapes, label_shapes), self._job
+        if self.binded and not force_rebind:
+            self.logger.warning("Already bound, ignoring bind()")
+            return
+        data, labels = self._checked(*shapes)
+        if self._params_dirty and self._exec_group is not None:
+            self._sync_params_from_devices()
+        if self._exec_group is not None and shared_module is None:
+            job.budget.clear()
+        other = getattr(shared_module, "_job", job).budget
+        if (other.devices, other.asked) == (job.budget.devices, job.budget.asked):
+            job.budget = other
+        group = functools.partial(SlicedGroup, job=job, labels=self._label_names)
+        bind = stock.with_globals(
+            stock.Module.bind, DataParallelExecutorGroup=group, Module=stock.Module
+        )
+        bind(
+            self,
+            data,
+            labels,
+            for_training,
+            inputs_need_grad,
+            force_rebind,
+            shared_module,
+            grad_req,
+        )
 
-    def score(
-        self,
-        eval_data: Any,
-        eval_metric: Any,
-        num_batch: int | None = None,
-        batch_end_callback: Any = None,
-        score_end_callback: Any = None,
-        reset: bool = True,
-        *args: Any,
-        **kwargs: Any,
-    ) -> list[tuple[str, float]]:
-        """Stock ``score``, over any source, with each row counted once."""
-        options = num_batch, batch_end_callback, score_end_callback, reset
-        with self._reading(eval_data, reset) as batches:
-            return super().score(batches, eval_metric, *options, *args, **kwargs)
+    def reshape(self, data_shapes: Any, label_shapes: Any = None) -> None:
+        super().reshape(*self._checked(data_shapes, label_shapes))
 
-    def iter_predict(
-        self,
-        eval_data: Any,
-        num_batch: int | None = None,
-        reset: bool = True,
-        sparse_row_id_fn: Any = None,
-    ) -> Iterator[tuple[list[NDArray], int, DataBatch]]:
-        """Yields each batch's outputs (its real rows, on the host), its number and the batch."""
+    def _checked(self, data_shapes: Any, label_shapes: Any) -> tuple[Any, Any]:
+        data, labels = as_descs(data_shapes), as_descs(label_shapes)
+        if sorted(desc.name for desc in data) != sorted(self._data_names):
+            given = ([desc.name for desc in side] for side in (data, labels))
+            raise mismatch(self._data_names, self._label_names, *given)
+        return data, labels or None
+
+    def init_params(self, *args: Any, **kwargs: Any) -> None:
+        super().init_params(*args, **kwargs)
+        self._tell_kvstore()
+
+    def set_params(self, *args: Any, **kwargs: Any) -> None:
+        super().set_params(*args, **kwargs)
+        self._tell_kvstore()
+
+    def _tell_kvstore(self) -> None:
+        if self._update_on_kvstore and not self._job.as_stock:
+            store.outdate(self._kvstore, self._param_names)
+
+    def init_optimizer(self, kvstore: Any = "local", *args: Any, **kwargs: Any) -> None:
+        if kvstore is None and len(self._context) > 1 and not self._job.as_stock:
+            # Without one, each replica would follow its own rows' gradient.
+            kvstore = "local"
+        before = self._optimizer, self._kvstore, self._updater
+        super().init_optimizer(kvstore, *args, **kwargs)
+        if before != (self._optimizer, self._kvstore, self._updater):
+            self._plan_updates()
+        self._ready_to_fit()
+
+    def borrow_optimizer(self, shared_module: mx.mod.Module) -> None:
+        super().borrow_optimizer(shared_module)
+        if self._job.budget.updates.optimizer is not self._optimizer:
+            self._plan_updates()
+
+    def _plan_updates(self) -> None:
+        kind, on_kvstore = (
+            self._kvstore.type if self._kvstore else "",
+            bool(self._update_on_kvstore),
+        )
+        compressed = bool(self._compression_params)
+        self._job.budget.updates = Updates(self._optimizer, kind, on_kvstore, compressed)
+        if self._exec_group is not None:
+            self._exec_group.check_memory()
+
+    def prepare(self, data_batch: Any, sparse_row_id_fn: Any = None) -> None:
+        self._pulls_rows |= sparse_row_id_fn is not None
+        super().prepare(data_batch, sparse_row_id_fn=sparse_row_id_fn)
+
+    def forward(self, data_batch: Any, is_train: bool | None = None) -> None:
         assert self.binded and self.params_initialized
-        with self._reading(eval_data, reset, need_labels=False) as batches:
-            if reset:
-                batches.reset()
-            for number, batch in enumerate(itertools.islice(batches, num_batch)):
-                self.prepare(batch, sparse_row_id_fn=sparse_row_id_fn)
-                self.forward(batch, is_train=False)
-                outputs = in_legacy_mode(self._last_step().merged_outputs)()
-                yield _on_host(outputs), number, batch
+        group, self._job.salt = self._exec_group, getattr(self._optimizer, "num_update", 0)
+        group.forward(data_batch, is_train)
+        self._data_shapes, self._label_shapes = group.data_shapes, group.label_shapes
 
-    def predict(
-        self,
-        eval_data: Any,
-        num_batch: int | None = None,
-        merge_batches: bool = True,
-        reset: bool = True,
-        always_output_list: bool = False,
-        sparse_row_id_fn: Any = None,
-    ) -> Any:
-        """Stock ``predict``, over any source. The outputs are gathered on the host."""
-        if isinstance(eval_data, (NDArray, np.ndarray)):
-            name, dtype = self.data_names[0], np.dtype(self._bound_shapes[0][0].dtype)
-            return _on_host([super().predict(to_ndarray(name, eval_data, dtype, True)[0])])[0]
-        batches = [
-            (outputs, self._last_step().rows)
-            for outputs, _, _ in self.iter_predict(eval_data, num_batch, reset, sparse_row_id_fn)
-        ]
-        if not batches or not merge_batches:
-            return [outputs for outputs, _ in batches]
-        graph, merged = self._last_step().graph, []
-        for index, value in enumerate(graph.outputs):
-            parts = [(outputs[index], rows) for outputs, rows in batches]
-            if value.kind == ROWS and (value.laps > 1 or value.axis):
-                merged.append(in_legacy_mode(merge)(value, graph.rows, parts))
-            elif len({part.shape[1:] for part, _ in parts}) > 1:
-                raise ValueError(
-                    f"output {self.output_names[index]!r} changes shape between batches, so they "
-                    "can't be joined. Pass merge_batches=False."
-                )
-            else:
-                merged.append(arrays.join([(part, 0, part.shape[0]) for part, _ in parts], 0))
-        return merged[0] if len(merged) == 1 and not always_output_list else merged
+    def update(self) -> None:
+        self._job.budget.updates.begun = True
+        if not self._update_on_kvstore or self._job.as_stock:
+            super().update()
+            return
+        with store.catching_up(self._kvstore, self._exec_group):
+            super().update()
+        if self._exec_group.has_sparse_weights and not self._pulls_rows:
+            store.pull_sparse_weights(self._kvstore, self._exec_group)
 
-    @contextlib.contextmanager
-    def _reading(self, source: Any, reset: bool = True, need_labels: bool = True) -> Iterator[Any]:
-        """The source as an iterator whose names are this module's and whose ``pad`` is right."""
-        with contextlib.ExitStack() as stack:
-            # Wrapping starts a pass, so it would lose the place that reset=False asks to keep.
-            if not reset and not isinstance(source, DataIter):
-                raise ValueError(
-                    f"reset=False needs an iterator that keeps its place, which a "
-                    f"{type(source).__name__} doesn't. Wrap it in a DataLoaderIter first."
-                )
-            if reset and not isinstance(source, DataLoaderIter):
-                source = stack.enter_context(self._wrap(source, need_labels))
-            data = [desc[0] for desc in source.provide_data]
-            labels = [desc[0] for desc in source.provide_label or ()]
-            if need_labels and sorted(labels) != sorted(self.label_names):
-                raise self._mismatch(data, labels)
-            self._check_names(data, [])
-            # A stock iterator's batches don't say which array is which.
-            named = isinstance(source, DataLoaderIter)
-            yield source if named else (as_data_batch(batch, source) for batch in source)
+    def get_outputs(self, merge_multi_context: bool = True) -> list[Any]:
+        """The last batch's outputs. Like the batch, they end in ``pad`` rows of filler."""
+        return list(super().get_outputs(merge_multi_context))
 
-    def _wrap(self, source: Any, need_labels: bool) -> DataLoaderIter:
-        # Bound in the iterator's order, as stock Module is, its own batches fit later on too.
-        data = _in_order(self.data_names, getattr(source, "provide_data", None))
-        labels = _in_order(self.label_names, getattr(source, "provide_label", None))
-        formats = self._formats([*data, *labels], hasattr(source, "provide_data"))
-        wanted = labels if need_labels else IfPresent(labels)
-        return DataLoaderIter(source, data, wanted, last_batch="keep", **formats)
-
-    def _formats(self, names: list[str], described: bool) -> dict[str, Any]:
-        """The types and layouts to ask of a source: as bound, else as the symbol declares them."""
-        if self.binded:
-            bound = [d for side in self._bound_shapes for d in side if d.name in names]
-            types = {d.name: d.dtype for d in bound}
-            layouts = {d.name: d.layout for d in bound if batch_axis(d)}
-        else:
-            declared = {name: self.symbol.attr_dict().get(name, {}) for name in names}
-            codes = {str(code): dtype for dtype, code in host.TYPE_CODES.items()}
-            types = {n: codes.get(a.get("__dtype__"), "float32") for n, a in declared.items()}
-            layouts = {n: a["__layout__"] for n, a in declared.items() if "__layout__" in a}
-        if described:
-            return {"dtype": types if self.binded else None}
-        return {"dtype": types, "layout": layouts}
-
-
-def _in_order(names: list[str], descs: Any) -> list[str]:
-    declared = [desc[0] for desc in descs or () if desc[0] in names]
-    return declared if len(declared) == len(names) else names
-
-
-def _on_host(outputs: list[NDArray]) -> list[NDArray]:
-    # Complete copies, which also keep a loop over batches from outrunning the engine.
-    return [arrays.join([(output, 0, output.shape[0])], 0) for output in outputs]
+    def get_input_grads(self, merge_multi_context: bool = True) -> list[Any]:
+        """The gradients of the last batch's data; zero for filler."""
+        return list(super().get_input_grads(merge_multi_context))

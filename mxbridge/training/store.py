@@ -2,20 +2,51 @@
 
 from __future__ import annotations
 
-from typing import Any
+import contextlib
+import weakref
+from typing import Any, Iterable, Iterator
 
-from mxnet.ndarray import waitall
+import mxnet as mx
+
+#: For each kvstore, the weights that were set on the devices since it last updated them.
+_OUTDATED: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
 
-def overwrite(kvstore: Any, group: Any) -> None:
-    """Give it an executor group's weights, or its next update would replace them with its own."""
-    # Only an updater can write there, and only a push calls one.
-    updater = kvstore._updater
+def outdate(kvstore: Any, names: Iterable[str]) -> None:
+    """Note that these weights were set. The kvstore's next update would replace them unawares."""
+    if "dist" not in kvstore.type:
+        _OUTDATED.setdefault(kvstore, set()).update(names)
+
+
+@contextlib.contextmanager
+def catching_up(kvstore: Any, group: Any) -> Iterator[None]:
+    """Have an update start from the devices' weights, wherever those were set.
+
+    Only an updater can write into a kvstore, and only a push calls one. A push of our own would
+    take memory, and use up what gradient compression has saved for later.
+    """
+    names, updater = _OUTDATED.get(kvstore), kvstore._updater
+    if not names:
+        yield
+        return
+    weights = {name: copies[0] for name, copies in zip(group.param_names, group.param_arrays)}
+
+    def update(key: bytes, gradient: Any, stored: Any) -> None:
+        if (name := key.decode()) in names and stored.stype == "default":
+            weights[name].copyto(stored)
+        updater(key, gradient, stored)
+
+    kvstore._set_updater(update)
     try:
-        for name, weights, grads in zip(group.param_names, group.param_arrays, group.grad_arrays):
-            if weights[0].stype == "default" and grads[0] is not None:
-                kvstore._set_updater(lambda *args, new=weights[0]: new.copyto(args[-1]))
-                kvstore.push(name, [grad.zeros_like() for grad in grads])
-                waitall()  # Or all the zeros would be allocated at once.
+        yield
     finally:
         kvstore._set_updater(updater)
+    names.difference_update(weights)
+
+
+def pull_sparse_weights(kvstore: Any, group: Any) -> None:
+    """An update leaves ``row_sparse`` weights in the kvstore, until their rows are asked for."""
+    for name, copies in zip(group.param_names, group.param_arrays):
+        if copies[0].stype == "row_sparse":
+            rows = mx.nd.arange(copies[0].shape[0], ctx=mx.cpu(), dtype="int64")
+            kvstore.row_sparse_pull(name, out=copies, row_ids=rows)

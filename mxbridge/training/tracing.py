@@ -2,35 +2,36 @@
 
 from __future__ import annotations
 
-import json
+import operator
 from typing import Any, Callable, Sequence
 
 import mxnet as mx
+import numpy as np
 from mxnet import autograd
 from mxnet.gluon import Parameter
 from mxnet.io import DataDesc
 from mxnet.ndarray import NDArray
 from mxnet.util import is_np_array
 
-from .crew import Crew
-from .graph import ROWS, Graph, count_rows, with_rows
-from .replica import Replica
-from .slicing import Slicer
-from .step import Step
-from .updates import Updates
+from ..memory.updates import Updates
+from ..slicing.network import Network, to_json
+from ..slicing.replica import Replica
+from ..slicing.shapes import count_rows
+from .executor_group import SlicedGroup
+from .job import Job
 
 
 class Tracer:
     """Traces the loss at every step, so that it may change, and binds it again when it does."""
 
-    def __init__(self, params: Sequence[Parameter], slicer: Slicer, optimizer: Any) -> None:
-        self._params = {param.name: param for param in params}
-        self._slicer = slicer
-        self._optimizer = (
-            mx.optimizer.create(optimizer) if isinstance(optimizer, str) else optimizer
-        )
-        self._bound: tuple[str, list[Any]] | None = None
-        self._planned: list[Any] = []
+    def __init__(self, params: Sequence[Parameter], job: Job, optimizer: Any) -> None:
+        self._params, self._job = {param.name: param for param in params}, job
+        optimizer = mx.optimizer.create(optimizer) if isinstance(optimizer, str) else optimizer
+        # The most that a Trainer can take: a "device" kvstore, and state on every device.
+        job.budget.updates = Updates(optimizer, "device" if len(job.options.devices) > 1 else "")
+        job.at_once = True
+        self._bound: tuple[Any, list[Any]] | None = None
+        self._group: SlicedGroup
 
     def backward(
         self, loss_fn: Callable[..., Any], fields: list[NDArray], axes: list[int]
@@ -39,75 +40,77 @@ class Tracer:
             DataDesc(f"field{index}", field.shape, field.dtype, "T" * axis + "N")
             for index, (field, axis) in enumerate(zip(fields, axes))
         ]
-        inputs = {desc.name: field for desc, field in zip(descs, fields)}
         symbol = _trace(loss_fn, descs)
-        names = symbol.list_inputs()
-        descs = [desc for desc in descs if desc.name in names]
-        used = [self._params[name] for name in names if name in self._params]
-        strangers = set(names) - set(self._params) - set(inputs)
-        if strangers:
+        names = set(symbol.list_inputs())
+        used = [param for name, param in self._params.items() if name in names]
+        if strangers := names - set(self._params) - {desc.name for desc in descs}:
             raise ValueError(
                 f"loss_fn uses {sorted(strangers)}, which are not in params. Include them, with "
                 "grad_req='null' if they are frozen."
             )
-        grad_req = dict.fromkeys(symbol.list_arguments(), "null")
-        grad_req.update({p.name: "add" for p in used if p.grad_req != "null"})
+        fields = [field.as_nd_ndarray() for field, d in zip(fields, descs) if d.name in names]
+        descs = [desc for desc in descs if desc.name in names]
 
-        # A constant that changes from step to step changes no array's size, so it needs no trial.
-        nodes = json.loads(symbol.tojson())["nodes"]
-        outline = [grad_req, *(n["inputs"] if "scalar" in n["op"] else n for n in nodes)]
-        if outline != self._planned:
-            # The most that a Trainer can take: a "device" kvstore, and state on every device.
-            kvstore = "device" if len(self._slicer.devices) > 1 else ""
-            self._slicer.start_over(Updates(self._optimizer, kvstore))
-            self._planned = outline
-        graph, most = self._slicer.plan(symbol, descs, grad_req)
-        rows, loss = count_rows(descs), graph.outputs[0]
-        if loss.kind != ROWS or loss.axis or loss.shape[0] != graph.rows or graph.fixed:
+        form = to_json(symbol), [np.dtype(desc.dtype) for desc in descs], [p.grad_req for p in used]
+        if not self._is_bound(form, used):
+            self._bind(symbol, descs, used)
+            self._bound = form, _arrays_of(used)
+        self._job.salt += 1
+        self._group.forward(mx.io.DataBatch(fields), is_train=True)
+        self._group.backward()
+        for param in used:
+            if param.grad_req != "null":
+                param.list_data()[0]._fresh_grad = True
+        return self._group.get_outputs()[0].copyto(mx.cpu())
+
+    def _is_bound(self, form: Any, used: list[Parameter]) -> bool:
+        if self._bound is None or self._bound[0] != form:
+            return False
+        return all(map(operator.is_, self._bound[1], _arrays_of(used)))
+
+    def _bind(self, symbol: mx.sym.Symbol, descs: list[DataDesc], used: list[Parameter]) -> None:
+        job, network, rows = self._job, Network(symbol), count_rows(descs)
+        graph = job.options.graph(network, descs, rows, ())
+        [shape], other = (graph.shapes[e] for e in network.outputs), graph.shapes_for(rows + 1)
+        if shape[:1] != (rows,) or not other or other[network.outputs[0]][0] != rows + 1:
             raise ValueError(
                 "loss_fn must return one loss per row, for any number of rows, but for "
-                f"{graph.rows} it returns {loss.shape}. Leave out the final mean() or sum()."
+                f"{graph.rows} it returns {shape}. Leave out the final mean() or sum()."
             )
         for param in used:
             if param._data is None:
                 param.shape = graph.weights[param.name]
                 param._finish_deferred_init()
 
-        # cast(), reset_ctx() and a change of grad_req all replace a parameter's arrays.
-        state = symbol.tojson(), [(p.grad_req, p._data, p._grad) for p in used]
-        if not self._is_bound(state):
-            self._bind(symbol, graph, used, grad_req)
-            self._bound = state
-        step = Step(graph, inputs, self._slicer.shares(graph, rows), most)
-        self._crew.backward(step)
-        for param in used:
-            if param.grad_req != "null":
-                param.list_data()[0]._fresh_grad = True
-        return step.merged_outputs()[0].copyto(mx.cpu())
-
-    def _is_bound(self, state: tuple[str, list[Any]]) -> bool:
-        return (
-            self._bound is not None
-            and self._bound[0] == state[0]
-            and all(a is b for old, new in zip(self._bound[1], state[1]) for a, b in zip(old, new))
+        params = [param for param in used if param.name in network.arguments]
+        requests = {
+            **dict.fromkeys(network.arguments, "null"),
+            **{p.name: p.grad_req for p in params},
+        }
+        replicas = []
+        for ctx in job.options.devices:
+            weights = {param.name: param.data(ctx).as_nd_ndarray() for param in used}
+            gradients = {
+                p.name: p.grad(ctx).as_nd_ndarray() for p in params if p.grad_req != "null"
+            }
+            replicas.append(Replica(ctx, requests, weights, gradients))
+        job.budget.clear()
+        stock = (
+            symbol,
+            job.options.devices,
+            job.options.loads,
+            descs,
+            None,
+            [p.name for p in params],
+        )
+        self._group = SlicedGroup(
+            *stock, True, False, grad_req=requests, job=job, replicas=replicas
         )
 
-    def _bind(
-        self, symbol: mx.sym.Symbol, graph: Graph, used: list[Parameter], grad_req: dict[str, str]
-    ) -> None:
-        descs, replicas = with_rows(graph.descs, 1), []
-        for ctx in self._slicer.devices:
-            values = {param.name: param.data(ctx).as_nd_ndarray() for param in used}
-            values.update({d.name: mx.nd.zeros(d.shape, ctx, d.dtype) for d in descs})
-            gradients = {p.name: p.grad(ctx).as_nd_ndarray() for p in used if p.grad_req != "null"}
-            base = symbol.bind(ctx, values, gradients, grad_req, values)
-            params = [param.name for param in used if param.name in grad_req]
-            replicas.append(Replica(symbol, ctx, base, grad_req, params))
-        fresh = [param.name for param in used if param.grad_req == "write"]
-        warned = self._crew.warned if self._bound else set()
-        self._crew: Crew = Crew(replicas, fresh, accumulates=True)
-        self._crew.warned = warned
-        mx.nd.waitall()
+
+def _arrays_of(params: list[Parameter]) -> list[Any]:
+    """cast(), reset_ctx() and a change of grad_req all replace these."""
+    return [arrays for param in params for arrays in (param._data, param._grad)]
 
 
 def _trace(loss_fn: Callable[..., Any], descs: Sequence[DataDesc]) -> mx.sym.Symbol:

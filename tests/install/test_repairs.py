@@ -61,9 +61,7 @@ def import_error(tmp_path, source):
     (tmp_path / "mxnet").mkdir()
     (tmp_path / "mxnet" / "__init__.py").write_text(source)
     done = python("from mxbridge import Module", path=[tmp_path])
-    return done.stderr.rpartition(
-        "\nImportError: "
-    )[2]
+    return done.stderr.rpartition("\nImportError: ")[2]
 
 
 def test_the_import_only_adds_numpy_names_and_only_where_mxnet_needs_them():

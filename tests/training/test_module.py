@@ -13,7 +13,6 @@ from device_support import (
     batches,
     classifier,
     devices,
-    first_weights,
     fit,
     loader,
     mx,
@@ -210,11 +209,14 @@ def test_anchors_and_a_prediction_head_do_not_mix_rows():
     assert_same_weights(module, expected)
 
 
-def test_regions_that_number_the_batchs_images_are_not_sliced():
-    pooled = S.ROIPooling(S.var("data"), S.var("rois").reshape((-1, 5)), (2, 2), 1)
-    module = mxbridge.Module(pooled, ["data", "rois"], None, micro_batch=2)
-    with pytest.raises(ValueError, match="'rois' holds each region's image"):
-        module.bind([("data", (4, 1, 8, 8)), ("rois", (4, 2, 5))])
+def test_regions_keep_their_numbers_in_the_batch():
+    features = S.Convolution(S.var("data"), kernel=(1, 1), num_filter=2, name="c")
+    pooled = S.ROIPooling(features, S.var("softmax_label").reshape((-1, 5)), (2, 2), 1)
+    symbol, x = S.MakeLoss(S.square(pooled)), table(4, (1, 8, 8))[0]
+    rois = np.float32([[[3 - image, 0, 0, 5, 5], [image, 2, 2, 7, 7]] for image in range(4)])
+    expected, start = reference(symbol, x, rois, 4)
+    module = fit(symbol, [(x, rois)], start, 2, {"eval_metric": "loss"}, micro_batch=2)
+    assert_same_weights(module, expected)
 
 
 def test_csr_batches_may_be_short(tmp_path):
@@ -246,15 +248,12 @@ def test_csr_batches_may_be_short(tmp_path):
         ),
     ],
 )
-def test_a_loss_that_slices_cannot_add_up_to_is_refused(loss):
-    data, options = loader(*table(8), 8), {"eval_metric": "loss"}
-    start = first_weights(scores(), data=(8, 4))
-    start["penalty"] = mx.nd.ones(2)
-    start = {name: array for name, array in start.items() if name in loss().list_arguments()}
-    with pytest.raises(ValueError, match="neither a sum nor a mean"):
-        fit(loss(), data, start, 1, options, micro_batch=3)
+def test_a_loss_that_slices_cannot_add_up_to_is_exact_and_warns_on_several_devices(loss):
+    (x, y), symbol, options = table(8), loss(), {"eval_metric": "loss"}
+    expected, start = reference(symbol, x, y, 8)
+    assert_same_weights(fit(symbol, loader(x, y, 8), start, 2, options, micro_batch=3), expected)
     with pytest.warns(UserWarning, match="each device computes its own"):
-        fit(loss(), data, start, 1, options, context=devices("cpu", 2))
+        fit(symbol, loader(x, y, 8), start, 1, options, context=devices("cpu", 2))
 
 
 def test_batch_norm_warns_once_that_it_sees_slices():

@@ -46,11 +46,20 @@ def test_a_manual_pass_keeps_the_batchs_shape(options):
     )
 
 
-def test_head_gradients_are_refused_for_dropout_that_must_run_twice():
-    module = bound(mxbridge.Module, S.Dropout(scores()), 8, micro_batch=2)
-    module.forward(next(batches(table(8)[0], None, 8)))
-    with pytest.raises(ValueError, match="Dropout would draw other"):
-        module.backward(module.get_outputs())
+@pytest.mark.parametrize(
+    "noisy", [S.Dropout, lambda x: x * S.BlockGrad(S.random.normal_like(x))], ids=["mask", "noise"]
+)
+def test_head_gradients_meet_the_draws_that_the_outputs_had(noisy):
+    module = mxbridge.Module(noisy(S.var("data")), label_names=None, **SLICED)
+    module.bind([("data", (8, 50))], inputs_need_grad=True)
+    module.init_params()
+    seen = []
+    for _ in range(2):
+        module.forward(mx.io.DataBatch([mx.nd.ones((8, 50))]))
+        seen += module.get_outputs()[0].asnumpy().tolist()
+        module.backward([mx.nd.ones((8, 50))])
+        assert module.get_input_grads()[0].asnumpy().tolist() == seen[-8:]
+    assert len(set(map(tuple, seen))) == 16
 
 
 @pytest.mark.parametrize("normalization", ["null", "batch"])
@@ -115,10 +124,10 @@ def test_it_runs_inside_sequential_module():
     assert_same_weights(chain, expected)
 
 
-def test_states_stay_with_their_rows():
-    module = mxbridge.Module(
-        S.var("data") + S.var("total"), state_names=["total"], context=devices("cpu", 2)
-    )
+@pytest.mark.parametrize("micro_batch", [None, 1])
+def test_states_stay_with_their_rows(micro_batch):
+    options = {"state_names": ["total"], "context": devices("cpu", 2), "micro_batch": micro_batch}
+    module = mxbridge.Module(S.var("data") + S.var("total"), **options)
     module.bind([("data", (4, 1))], for_training=False)
     module.init_params()
     module.set_states(value=0)
@@ -127,8 +136,6 @@ def test_states_stay_with_their_rows():
     module.set_states(module.get_outputs(merge_multi_context=False))
     module.forward(mx.io.DataBatch([x[:2]]))
     assert_close(module.get_outputs()[0], 2 * x[:2])
-    with pytest.raises(ValueError, match="overwrite each other's states"):
-        mxbridge.Module(module.symbol, state_names=["total"], micro_batch=1)
 
 
 def test_modules_share_weights_and_can_be_bound_again():
@@ -219,11 +226,3 @@ def test_results_are_in_the_same_place_for_every_batch(micro_batch, place):
     for batch in mx.io.NDArrayIter(*table(12), 8):
         module.forward_backward(batch)
         assert {a.context for a in module.get_outputs() + module.get_input_grads()} == {place}
-
-
-def test_head_gradients_are_refused_for_noise_that_must_be_drawn_twice():
-    noisy = scores()
-    module = bound(mxbridge.Module, noisy + S.random.normal_like(noisy), 4, micro_batch=2)
-    module.forward(next(batches(table(4)[0], None, 4)))
-    with pytest.raises(ValueError, match="normal_like would draw other"):
-        module.backward(module.get_outputs())

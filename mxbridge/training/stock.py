@@ -1,17 +1,22 @@
-"""Lets a Module run under ``npx.set_np()``, while its data source and callbacks keep that mode."""
+"""Ways to run stock's own code: with other classes behind its names, and outside NumPy mode."""
 
 from __future__ import annotations
 
 import functools
+import types
 from typing import Any, Callable, TypeVar
 
 import mxnet as mx
 
 Class = TypeVar("Class", bound=type)
 
-# In np mode, executors can't be reshaped and the random initializers fail.
+# The launcher puts our classes in their place, so these are the only sure ways to stock's.
+Module, BucketingModule = mx.mod.Module, mx.mod.BucketingModule
+
+# In np mode, shapes mean something else to an executor, and the random initializers fail.
 _METHODS = (
     "bind",
+    "reshape",
     "init_params",
     "set_params",
     "init_optimizer",
@@ -28,6 +33,18 @@ _METHODS = (
 )
 
 
+def with_globals(function: Any, **names: Any) -> Any:
+    """A copy of a function in which these global names mean something else.
+
+    Stock modules name the classes that they make, and offer no hook to make others.
+    """
+    scope = {**function.__globals__, **names}
+    copy = types.FunctionType(
+        function.__code__, scope, function.__name__, function.__defaults__, function.__closure__
+    )
+    return functools.update_wrapper(copy, function)
+
+
 def outside_np_mode(module_class: Class) -> Class:
     for name in _METHODS:
         setattr(module_class, name, in_legacy_mode(getattr(module_class, name)))
@@ -35,6 +52,8 @@ def outside_np_mode(module_class: Class) -> Class:
 
 
 def in_legacy_mode(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets a Module run under ``npx.set_np()``, while its source and callbacks keep that mode."""
+
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if not mx.util.is_np_array():

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import warnings
+import itertools
+import operator
 from typing import Any, Callable, Mapping, Sequence
 
 import mxnet as mx
@@ -14,10 +15,11 @@ from ..batch import arrays
 from ..batch.casting import to_ndarray
 from ..batch.placing import for_gluon
 from ..batch.shares import fair_shares
-from .adding import adding_to, zero
-from .crew import BATCH_NORM_WARNING
-from .pieces import cut, schedule
-from .slicing import Slicer
+from ..memory.slicer import Options
+from ..slicing.gradients import Gradients, like
+from ..slicing.joining import cut
+from ..slicing.layout import Slice, cut_up, in_rounds, ranges
+from .job import BATCH_NORM_WARNING, Job
 from .tracing import Tracer
 
 
@@ -52,12 +54,13 @@ class MicroBatcher:
                 "Pass net.collect_params()."
             )
         self._params = list(dict.fromkeys(listed))
-        self._slicer = Slicer(ctx, work_load_list, micro_batch, memory_limit)
+        self._job = Job(Options(ctx, work_load_list, micro_batch, memory_limit, "batch"))
         self._batch_axis = batch_axis
-        self._tracer = (
-            None if memory_limit is None else Tracer(self._params, self._slicer, optimizer)
-        )
-        self._warned = False
+        self._tracer = None if memory_limit is None else Tracer(self._params, self._job, optimizer)
+        self._lists: list[list[NDArray]] = []
+        self._summed: list[NDArray] = []
+        self._gradients = Gradients(())
+        self._sums: Gradients | None = None
 
     def backward(self, loss_fn: Callable[..., Any], batch: Any) -> NDArray:
         """Leave the gradient of the summed loss for ``trainer.step(rows)``.
@@ -66,9 +69,9 @@ class MicroBatcher:
         :param batch: An array, or a tuple or dict of them. Each may be a list of per-device slices.
         :return: Each row's loss, on the host.
         """
-        devices = self._slicer.devices
+        devices = self._job.options.devices
         for param in self._params:
-            if set(param.list_ctx()) != set(devices):
+            if param.list_ctx() != devices and set(param.list_ctx()) != set(devices):
                 raise ValueError(
                     f"Parameter {param.name!r} is on {param.list_ctx()}, but ctx is {devices}. "
                     "Give MicroBatcher the contexts that initialize() was given."
@@ -80,9 +83,9 @@ class MicroBatcher:
             losses = self._backward(loss_fn, fields, axes)
         # Trainer refuses a gradient that no backward pass touched, such as an idle device's zeros.
         for param in self._trained():
-            fresh = any(data._fresh_grad for data in param.list_data())
-            for data in param.list_data():
-                data._fresh_grad = fresh
+            stale = [data for data in param._data if not data._fresh_grad]
+            for data in stale if len(stale) < len(devices) else ():
+                data._fresh_grad = True
         return for_gluon([losses])[0]
 
     def _fields(self, batch: Any) -> tuple[list[NDArray], list[int]]:
@@ -115,37 +118,62 @@ class MicroBatcher:
         return [p for p in self._params if p.grad_req != "null" and p._data is not None]
 
     def _backward(self, loss_fn: Callable[..., Any], fields: list[Any], axes: list[int]) -> NDArray:
-        slicer, rows = self._slicer, fields[0].shape[axes[0]]
-        most = [slicer.micro_batch or rows] * len(slicer.devices)
-        rounds = schedule(fair_shares(rows, slicer.loads), most)
-        if len(rounds) > 1 and not self._warned and any(map(_is_batch_statistic, self._params)):
-            self._warned = True
-            warnings.warn(BATCH_NORM_WARNING, stacklevel=3)
+        options, rows = self._job.options, fields[0].shape[axes[0]]
+        shares = ranges(fair_shares(rows, options.loads))
+        rounds = in_rounds(cut_up(shares, [options.most] * len(shares)))
+        if len(rounds) > 1 and any(map(_is_batch_statistic, self._params)):
+            self._job.warn("BatchNorm", BATCH_NORM_WARNING)
 
-        # A device may be idle, or its rows may not reach every parameter.
-        for gradient in self._written():
-            zero(gradient)
-        losses = {}
+        losses: dict[Slice, NDArray] = {}
+        sums = None
         for turn in rounds:
+            inputs = [self._slice(fields, axes, each) for each in turn]
             # Otherwise the engine starts many slices at once, and allocates for all of them.
-            mx.nd.waitall()
-            heads = []
-            for piece in turn:
-                device = slicer.devices[piece.device]
-                inputs = [cut(f, axis, piece.start, piece.stop) for f, axis in zip(fields, axes)]
-                inputs = for_gluon([array.as_in_context(device) for array in inputs])
-                with autograd.record():
-                    heads.append(loss_fn(*inputs))
-                _check_loss(heads[-1], piece.rows)
-                losses[piece] = heads[-1].as_nd_ndarray().copyto(mx.cpu())
+            self._written().wait()
+            # A device may be idle, or its rows may not reach every parameter.
+            self._written().zero()
+            with autograd.record():
+                heads = [_checked(loss_fn(*own), each.rows) for own, each in zip(inputs, turn)]
+            losses.update(
+                (each, h.as_nd_ndarray().copyto(mx.cpu())) for each, h in zip(turn, heads)
+            )
+            autograd.backward(heads)
             # There is no telling which operators read a parameter, so none is asked to add.
-            with adding_to([] if turn is rounds[0] else self._written()):
-                autograd.backward(heads)
-        return arrays.join([(losses[piece], 0, piece.rows) for piece in sorted(losses)], 0)
+            if turn is not rounds[-1]:
+                sums = self._sums_for(sums)
+                sums.add(self._written().arrays)
+        if sums is not None:
+            self._written().add(self._sums_for(sums).arrays)
+        return arrays.join([(losses[each], 0, each.rows) for each in sorted(losses)], 0)
 
-    def _written(self) -> list[NDArray]:
+    def _slice(self, fields: list[NDArray], axes: list[int], rows: Slice) -> list[NDArray]:
+        device = self._job.options.devices[rows.device]
+        parts = [cut(field, axis, rows.start, rows.stop) for field, axis in zip(fields, axes)]
+        return for_gluon([part.as_in_context(device) for part in parts])
+
+    def _written(self) -> Gradients:
         """The gradients that a backward pass overwrites."""
-        return [g for p in self._trained() if p.grad_req == "write" for g in p.list_grad()]
+        # Deferred initialization, cast() and reset_ctx() all give a parameter a new list of them.
+        lists = [p._grad for p in self._params if p._grad is not None and p.grad_req == "write"]
+        if len(lists) != len(self._lists) or any(map(operator.is_not, lists, self._lists)):
+            self._lists, self._sums = lists, None
+            self._gradients = Gradients(itertools.chain.from_iterable(lists))
+        return self._gradients
+
+    def _sums_for(self, sums: Gradients | None) -> Gradients:
+        """An array beside each written gradient, with what ``sums`` holds of this batch so far."""
+        gradients = self._written()
+        if self._sums is None:
+            # A parameter's first use may come in a later slice.
+            earlier = dict(zip(map(id, self._summed), sums.arrays)) if sums else {}
+            self._summed = [array for own in self._lists for array in own]
+            pairs = zip(self._summed, gradients.arrays)
+            self._sums = Gradients(
+                earlier[id(a)] if id(a) in earlier else like(g) for a, g in pairs
+            )
+        elif sums is None:
+            self._sums.zero()
+        return self._sums
 
 
 def _is_batch_statistic(param: Parameter) -> bool:
@@ -156,10 +184,11 @@ def _as_ndarray(index: int, array: Any) -> NDArray:
     return to_ndarray(index, array, None, True)[0]
 
 
-def _check_loss(loss: Any, rows: int) -> None:
+def _checked(loss: Any, rows: int) -> NDArray:
     if not isinstance(loss, NDArray) or loss.shape[:1] != (rows,):
         raise ValueError(
             f"loss_fn must return one loss per row, but for {rows} rows it returned "
             f"{getattr(loss, 'shape', type(loss).__name__)}. Leave out the final mean() or sum(): "
             "trainer.step(rows) takes the mean."
         )
+    return loss

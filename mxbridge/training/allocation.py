@@ -1,0 +1,86 @@
+"""Gives each device its weights, gradients and states: new ones, or those of a shared module."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+import mxnet as mx
+from mxnet.ndarray import NDArray
+
+from ..slicing.binding import fusion
+from ..slicing.gradients import like
+from ..slicing.graph import Graph
+from ..slicing.network import RECOMPUTED
+from ..slicing.replica import Replica
+from ..slicing.shapes import with_rows
+
+
+def allocate(group: Any, graph: Graph, shares: Sequence[int], small: bool) -> list[Replica]:
+    """By stock's own bind, which knows types, storage and device groups. Its executor never runs.
+
+    ``small`` binds as few rows as will do, since even an executor at rest holds its inputs.
+    """
+    mirrors = any(RECOMPUTED in node.get("attrs", {}) for node in graph.nodes)
+    # A label that the module wasn't told of is a parameter to stock, in the shape of a share.
+    small = small and set(graph.unfed).isdisjoint(group.param_names)
+    replicas = []
+    for device, share in enumerate(shares):
+        sizes = [1, 2] if small else [share]
+        rows = next(
+            (n for n in sizes if not graph.edits_for(n) and graph.shapes_for(n)), graph.rows
+        )
+        descs = with_rows(graph.descs, rows)
+        data = [desc for desc in descs if desc.name in group.data_names]
+        with fusion(mirrors):
+            executor = group._bind_ith_exec(device, data, [d for d in descs if d not in data], None)
+        group.shared_data_arrays[device].clear()
+        weights = {**{n: executor.arg_dict[n] for n in group.param_names}, **executor.aux_dict}
+        gradients = {name: executor.grad_dict[name] for name in _trained(group)}
+        places = {name: executor.arg_dict[name].context for name in group.state_names}
+        replicas.append(_replica(group, device, weights, gradients))
+        replicas[-1].states = {n: new_state(graph, n, share, ctx) for n, ctx in places.items()}
+    return replicas
+
+
+def borrow(group: Any, graph: Graph, shares: Sequence[int], other: Any) -> list[Replica]:
+    weights = dict(zip(other.param_names + other.aux_names, other.param_arrays + other.aux_arrays))
+    gradients = dict(zip(other.param_names, other.grad_arrays or ()))
+    states = dict(zip(other.state_names, other.state_arrays))
+    replicas = []
+    for device, share in enumerate(shares):
+        own, ctx = {}, group.contexts[device]
+        for name in group.param_names + group.aux_names:
+            shape = graph.weights.get(name)
+            if name not in weights or shape not in (None, weights[name][device].shape):
+                raise ValueError(
+                    f"shared_module has no parameter {name!r} of shape {shape}. Share a module "
+                    "that has all of this one's parameters; for buckets, that is the default one."
+                )
+            own[name] = weights[name][device]
+        found = {
+            name: gradients.get(name, [None] * len(shares))[device] for name in _trained(group)
+        }
+        found = {name: like(own[name]) if array is None else array for name, array in found.items()}
+        replicas.append(_replica(group, device, own, found))
+        for name in group.state_names:
+            new, old = new_state(graph, name, share, ctx), states.get(name)
+            alike = old and old[device].shape == new.shape
+            replicas[-1].states[name] = old[device] if old and alike else new
+    return replicas
+
+
+def new_state(graph: Graph, name: str, rows: int, ctx: mx.Context) -> NDArray:
+    entry = graph.network.variables[name], 0
+    shapes = (not graph.fixed and graph.shapes_for(rows)) or graph.shapes
+    return mx.nd.zeros(shapes[entry], ctx, graph.types[entry])
+
+
+def _trained(group: Any) -> list[str]:
+    return [name for name in group.param_names if group.grad_req[name] != "null"]
+
+
+def _replica(
+    group: Any, device: int, weights: dict[str, NDArray], gradients: dict[str, NDArray]
+) -> Replica:
+    ctx, groups = group.contexts[device], group.group2ctxs[device]
+    return Replica(ctx, group.grad_req, weights, gradients, {}, groups)

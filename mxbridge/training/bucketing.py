@@ -1,0 +1,125 @@
+"""Stock BucketingModule, with one of our Modules for each bucket."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any, Callable, Sequence
+
+import mxnet as mx
+from mxnet.io import DataDesc
+
+from ..slicing.shapes import as_descs, count_rows, with_rows
+from . import stock
+from .executor_group import SlicedGroup
+from .module import Module
+from .resuming import Resumable
+
+
+class BucketingModule(Resumable, stock.BucketingModule):
+    """An ``mx.mod.BucketingModule`` with the sources and the four keywords of :class:`Module`.
+
+    Under ``memory_limit`` each bucket gets a slice size of its own, and all stay within the one
+    limit together.
+    """
+
+    _module_class: type[Module] = Module
+
+    def __init__(
+        self,
+        sym_gen: Callable[[Any], Any],
+        default_bucket_key: Any = None,
+        logger: Any = logging,
+        context: mx.Context | Sequence[mx.Context] = mx.cpu(),  # noqa: B008  (as in stock)
+        work_load_list: Sequence[float] | None = None,
+        fixed_param_names: Sequence[str] | None = None,
+        state_names: Sequence[str] | None = None,
+        group2ctxs: Any = None,
+        compression_params: Any = None,
+        *,
+        micro_batch: int | None = None,
+        memory_limit: float | str | None = None,
+        loss_scope: str | None = None,
+        recompute: bool | str = False,
+    ) -> None:
+        keywords = micro_batch, memory_limit, loss_scope, recompute
+        self._job = self._new_job(context, work_load_list, group2ctxs, *keywords)
+        rest = work_load_list, fixed_param_names, state_names, group2ctxs, compression_params
+        self._default_inputs: Any = None
+        super().__init__(sym_gen, default_bucket_key, logger, context, *rest)
+
+    @classmethod
+    def load(cls, *args: Any, **kwargs: Any) -> BucketingModule:
+        """From ``save_checkpoint``'s files, as in stock. It takes the class's keywords too."""
+        return cls._load_with(stock.BucketingModule.load, *args, **kwargs)
+
+    @classmethod
+    def load_dict(cls, *args: Any, **kwargs: Any) -> BucketingModule:
+        """From symbols and weights, as in stock. It takes the class's keywords too."""
+        return cls._load_with(stock.BucketingModule.load_dict, *args, **kwargs)
+
+    @classmethod
+    def _load_with(cls, load: Any, *args: Any, **kwargs: Any) -> BucketingModule:
+        classes = {"BucketingModule": cls._loaded_as(), "Module": cls._module_class}
+        loaded = stock.with_globals(load, **classes)(*args, **kwargs)
+        for module in loaded._buckets.values():
+            module._job = loaded._job
+        return loaded
+
+    def _call_sym_gen(self, key: Any) -> Any:
+        made = super()._call_sym_gen(key)
+        self._default_inputs = self._default_inputs or made
+        return made
+
+    def _inputs(self) -> tuple[mx.sym.Symbol, list[str], list[str]]:
+        symbol, data, labels = self._default_inputs
+        return symbol, list(data or ()), list(labels or ())
+
+    def _group(self) -> SlicedGroup:
+        return self._curr_module._exec_group
+
+    def _new_bucket(self, *args: Any, **kwargs: Any) -> Module:
+        module = self._module_class(*args, **kwargs)
+        module._job = self._job
+        return module
+
+    def bind(self, data_shapes: Any, label_shapes: Any = None, *args: Any, **kwargs: Any) -> None:
+        bind = stock.with_globals(stock.BucketingModule.bind, Module=self._new_bucket)
+        try:
+            bind(self, *self._declared_for_fit(data_shapes, label_shapes), *args, **kwargs)
+        except Exception:
+            self.binded = bool(self._curr_module and self._curr_module.binded)
+            raise
+
+    def switch_bucket(self, bucket_key: Any, data_shapes: Any, label_shapes: Any = None) -> None:
+        if getattr(self._buckets.get(bucket_key), "binded", False):
+            super().switch_bucket(bucket_key, data_shapes, label_shapes)
+            return
+        if not data_shapes:
+            raise ValueError(
+                "A BucketingModule needs bucket_key, provide_data and provide_label on every "
+                f"batch, but one has bucket_key={bucket_key!r} and no provide_data. Set them in "
+                "the iterator, or wrap a Gluon loader that has a BucketSampler."
+            )
+        default = self._buckets[self._default_bucket_key]
+        data, labels = (
+            _for(default.data_names, data_shapes),
+            _for(default.label_names, label_shapes),
+        )
+        # A short batch may be a bucket's first, but the bucket is bound for the full ones.
+        rows = count_rows(data)
+        if not self._job.as_stock:
+            rows = max(rows, default._exec_group.batch_size)
+        data, labels = with_rows(data, rows), with_rows(labels, rows)
+        switch = stock.with_globals(stock.BucketingModule.switch_bucket, Module=self._new_bucket)
+        switch(self, bucket_key, data, labels or None)
+
+    def init_optimizer(self, *args: Any, **kwargs: Any) -> None:
+        super().init_optimizer(*args, **kwargs)
+        self._ready_to_fit()
+
+
+def _for(names: Sequence[str], shapes: Any) -> list[DataDesc]:
+    """The descriptors of these inputs: by name, or by position if none has such a name."""
+    descs = as_descs(shapes)
+    found = [desc for desc in descs if desc.name in names]
+    return found or [DataDesc(n, d.shape, d.dtype, d.layout) for n, d in zip(names, descs)]

@@ -1,0 +1,75 @@
+"""Puts our two module classes in place of MXNet's, for a script that is run by the launcher."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from ..memory import gpu, host
+from ..memory.sizes import show_size
+from ..memory.slicer import Options
+from ..slicing.binding import Binding
+from . import bucketing, module, stock
+from .job import Job
+from .reading import Reader
+
+
+def swap(micro_batch: int | None, memory_limit: str | None) -> None:
+    """The aim is stock's run in less memory, so the classes leave out all their corrections."""
+    announcer = _Announcer()
+
+    class AsStock(Reader):
+        @classmethod
+        def _new_job(cls, context: Any, loads: Any, group2ctxs: Any, *keywords: Any) -> Job:
+            limit: int | str | None = None if group2ctxs else memory_limit
+            devices = Options(context, loads).devices
+            if limit == "auto" and not all(map(gpu.is_gpu, devices)):
+                limit = host.spare_bytes() // len(devices)
+            job = Job(Options(devices, loads, micro_batch, limit, "device", "auto"), as_stock=True)
+            job.watcher = announcer
+            return job
+
+        @classmethod
+        def _loaded_as(cls) -> type:
+            # Stock's load() is static: it never makes a subclass, whose arguments may be others.
+            return Module if issubclass(cls, Module) else BucketingModule
+
+    class Module(module.Module, AsStock):
+        pass
+
+    class BucketingModule(bucketing.BucketingModule, AsStock):
+        _module_class = Module
+
+    for theirs, ours in (stock.Module, Module), (stock.BucketingModule, BucketingModule):
+        _replace(theirs, ours)
+
+
+def _replace(theirs: Any, ours: type) -> None:
+    ours.__module__, ours.__qualname__ = theirs.__module__, theirs.__qualname__
+    # It calls super(Module, self), and that name is about to mean another class.
+    theirs.__init__ = stock.with_globals(theirs.__init__)
+    for subclass in theirs.__subclasses__():
+        if not subclass.__module__.startswith("mxbridge."):
+            subclass.__bases__ = tuple(ours if b is theirs else b for b in subclass.__bases__)
+    for name, package in list(sys.modules.items()):
+        if name.partition(".")[0] == "mxnet" and vars(package).get(ours.__name__) is theirs:
+            setattr(package, ours.__name__, ours)
+
+
+class _Announcer:
+    """Prints one line, for the first batch that a module runs."""
+
+    def __init__(self) -> None:
+        self._done = False
+
+    def __call__(self, binding: Binding, limit: int | None) -> None:
+        if self._done:
+            return
+        self._done, layout = True, binding.layout
+        share, most = max(layout.shares.counts), max(each.rows for each in layout.rounds[0])
+        how = f"in slices of {most}" if most < share else "at once"
+        words = [f"mxbridge: each device runs its {share} rows {how}"]
+        words += ["recomputing activations"] * binding.mirrors
+        words += ["in two passes"] * (layout.program.two_passes and most < share)
+        words += [f"within {show_size(limit)}"] if limit else []
+        print(", ".join(words), file=sys.stderr, flush=True)
