@@ -36,6 +36,27 @@ class Rows(Dataset):
         return self.x[index], self.y[index]
 
 
+class Feed(mx.io.DataIter):
+    """A hand-written iterator, which gives the listed rows with the listed pads."""
+
+    def __init__(self, batches, size=4, pads=None, **attributes):
+        super().__init__(size)
+        self.provide_data, self.provide_label = [("data", (size, 3))], [("softmax_label", (size,))]
+        self.batches, self.pads, self.step = batches, pads or [0] * len(batches), 0
+        vars(self).update(attributes)
+
+    def reset(self):
+        self.step = 0
+
+    def next(self):
+        if self.step == len(self.batches):
+            raise StopIteration
+        rows, pad = self.batches[self.step], self.pads[self.step]
+        self.step += 1
+        x, y = (mx.nd.array(array[rows]) for array in table(max(rows) + 1))
+        return mx.io.DataBatch([x], [y], pad, np.array(rows))
+
+
 def ids_of(batch):
     """The real rows of a DataBatch or a tuple, checked to be paired with their own labels."""
     if isinstance(batch, mx.io.DataBatch):

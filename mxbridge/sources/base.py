@@ -17,7 +17,7 @@ class Length(NamedTuple):
     """The batches in a pass and the real rows of the last one, each None if unknown."""
 
     batches: int | None = None
-    tail: int | None = None
+    last_rows: int | None = None
 
     @classmethod
     def of(cls, rows: int, batch_size: int) -> Length:

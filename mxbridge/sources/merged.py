@@ -120,7 +120,7 @@ class MergedSource(Source):
 
     def length(self) -> Length:
         known = [length for part in self._parts if (length := part.length()).batches is not None]
-        return max(known, key=lambda length: length.tail is not None, default=Length())
+        return max(known, key=lambda length: length.last_rows is not None, default=Length())
 
     def identity(self) -> dict[str, Any]:
         parts = [part.identity() for part in self._parts]

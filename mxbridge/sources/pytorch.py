@@ -25,7 +25,7 @@ class TorchSource(CursorSource):
             self.learn(batch_size=loader.batch_size)
         elif (length := self.length()).batches == 1 and loader.batch_size:
             # Otherwise the first batch tells, since a collate_fn may make any number of rows.
-            self.learn(batch_size=loader.batch_size, total_rows=length.tail)
+            self.learn(batch_size=loader.batch_size, total_rows=length.last_rows)
 
     def steps(self, moved: bool) -> Iterator[Batch]:
         self.close()

@@ -67,7 +67,7 @@ class LastBatch:
     def count(self, length: Length) -> int | None:
         if self._policy != "discard" or length.batches is None:
             return length.batches
-        return None if length.tail is None else length.batches - (length.tail < self.size)
+        return None if length.last_rows is None else length.batches - (length.last_rows < self.size)
 
     def _pad_all(
         self, batches: Iterator[Batch], before: Batch | None, length: Callable[[], Length]
@@ -90,7 +90,9 @@ class LastBatch:
                         stacklevel=2,
                     )
             known, before = known or length(), batch
-            if batch.after[1] + 1 == known.batches and self.borrows_filler(known.tail or self.size):
+            if batch.after[1] + 1 == known.batches and self.borrows_filler(
+                known.last_rows or self.size
+            ):
                 # The consumer may change this batch in place before its rows serve as filler.
                 before = self._joined([(batch, 0, batch.rows)], batch.after)
             yield given
@@ -192,7 +194,7 @@ def _after(held: list[Batch], batches: Iterator[Batch]) -> Generator[Batch, None
 
 @functools.lru_cache(maxsize=256)
 def _best_loan(
-    before: int, tail: int, size: int, loads: tuple[float, ...], for_module: bool
+    before: int, last: int, size: int, loads: tuple[float, ...], for_module: bool
 ) -> int:
     """The fewest rows to move so that both batches reach every device, within its usual share.
 
@@ -203,12 +205,12 @@ def _best_loan(
     usual = shares(size, loads)
     best, least = 0, None
     for lent in range(before):
-        both = shares(before - lent, loads), shares(tail + lent, loads)
+        both = shares(before - lent, loads), shares(last + lent, loads)
         if all(len(each) == len(loads) for each in both):
             excess = max(0, *(rows - limit for each in both for rows, limit in zip(each, usual)))
             if not excess:
                 return lent
-            cost = tail + lent > size, excess
+            cost = last + lent > size, excess
             if least is None or cost < least:
                 best, least = lent, cost
     return best

@@ -80,7 +80,7 @@ class AdapterSource(CursorSource):
         if options.last_batch == "discard":
             return Length(self._stream.count(), self.traits.batch_size)
         same_cuts = options.num_batches is None and not self._pipeline.last_batch.lends
-        return Length(self._stream.count(), length.tail if same_cuts else None)
+        return Length(self._stream.count(), length.last_rows if same_cuts else None)
 
     def identity(self) -> dict[str, Any]:
         own = state.settings(self._pipeline, self._stream.options, skip=0)

@@ -1,6 +1,8 @@
 """HDF5Dataset says what is wrong with a file, and where."""
 
+import errno
 import os
+import resource
 import subprocess
 import sys
 
@@ -178,3 +180,50 @@ def test_only_making_a_dataset_needs_h5py():
 def test_an_open_file_is_not_taken_for_a_list_of_paths(path):
     with h5py.File(path, "a") as file, pytest.raises(ValueError, match="must be a file name"):
         HDF5Dataset(file, "x")
+
+
+@pytest.mark.parametrize("start", [512, 30_000])
+def test_a_broken_index_names_its_file(path, start):
+    content = bytearray(write(path, chunks=(8, 4)).read_bytes())
+    content[start:] = bytes(len(content) - start)
+    path.write_bytes(content)
+    with pytest.raises(OSError, match=r"data\.h5"):
+        HDF5Dataset([write(path.with_name("sound.h5")), path], "x")[:]
+
+
+def test_a_sound_file_is_not_blamed_for_a_lack_of_descriptors(path):
+    dataset, limits = HDF5Dataset(write(path), "x"), resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        with pytest.raises(OSError) as caught:
+            dataset[0]
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert caught.value.errno == errno.EMFILE
+    assert "h5dump" not in str(caught.value)
+    assert np.array_equal(dataset[0], X[0])
+
+
+@pytest.mark.parametrize("options", [{}, {"chunks": True}, {"compression": "gzip"}], ids=str)
+def test_integers_take_another_files_type_only_if_it_holds_them(path, options):
+    def both(*types):
+        paths = [path.with_name(f"{dtype}.h5") for dtype in types]
+        for one, dtype in zip(paths, types):
+            with h5py.File(one, "w") as file:
+                file.create_dataset("x", data=np.arange(3, dtype=dtype), **options)
+        return HDF5Dataset(paths, "x")[:]
+
+    for narrow, wide in ("uint8", "float32"), ("int16", "int64"):
+        found = both(narrow, wide)
+        assert (found.dtype, found.tolist()) == (wide, [0, 1, 2] * 2)
+    with pytest.raises(ValueError, match="must be alike"):
+        both("uint64", "float64")
+
+
+def test_packed_netcdf_values_get_a_warning(path):
+    with h5py.File(path, "w") as file:
+        file["x"] = file["y"] = np.arange(3, dtype="int16")
+        file["x"].attrs["scale_factor"], file["y"].attrs["scale_factor"] = 0.01, 1.0
+    with pytest.warns(UserWarning, match="packed values.*scale_factor") as caught:
+        HDF5Dataset(path, ["x", "y"])
+    assert [str(each.message)[:3] for each in caught] == ["'x'"]

@@ -287,3 +287,68 @@ def test_wrapping_leaves_a_loop_over_the_loader_itself_alone():
             assert rows_of(DataLoaderIter(loader)) == list(range(6))
         seen += ids_of(batch)
     assert seen == list(range(6))
+
+
+def test_each_new_loader_draws_new_numbers_and_changes_no_draw_of_the_parent():
+    def first_draw():
+        return DataIterLoader(DataLoader(Noise(2), 2, num_workers=1)).peek().asnumpy().tobytes()
+
+    np.random.seed(0)
+    expected = np.random.randn(3).tolist()
+    np.random.seed(0)
+    assert len({first_draw() for _ in range(3)}) == 3
+    assert np.random.randn(3).tolist() == expected
+
+
+def test_a_large_task_behind_a_stuck_worker_does_not_outlast_the_timeout():
+    class Stuck(Rows):
+        def __getitem__(self, index):
+            time.sleep(600)
+
+    batches = [np.zeros(100_000, "int64")] * 4
+    with pytest.raises(TimeoutError, match=r"within 0\.2 s"):
+        DataIterLoader(DataLoader(Stuck(1), batch_sampler=batches, num_workers=1, timeout=0.2))
+
+
+def test_any_number_of_batches_may_be_asked_for_ahead():
+    with DataIterLoader(DataLoader(Rows(700), 1, num_workers=1, prefetch=10**6)) as loader:
+        assert rows_of(loader) == list(range(700))
+
+
+def test_workers_start_on_the_host_and_outside_autograd():
+    def scopes(_):
+        return np.array([mx.current_context() != mx.cpu(), mx.autograd.is_recording()], "int8")
+
+    loader = DataLoader(Rows(2).transform(lambda x, y: scopes(x)), 2, num_workers=1)
+    with mx.gpu(0), mx.autograd.record():
+        adapter = DataIterLoader(loader)
+    assert not adapter.peek().asnumpy().any()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("start", ["fork", "forkserver"])
+@pytest.mark.parametrize(
+    "stuck", ["time.sleep(600 * (index > 3))", "index > 3 and sum(range(10**12))"]
+)
+def test_stuck_workers_end_with_a_parent_that_is_killed(start, stuck, tmp_path):
+    code = TRAINING.format(start=start, prefetch=0, then="pass")
+    command = script(tmp_path, code.replace("time.sleep(600 * (index > 3))", stuck))
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        workers = list(map(int, process.stdout.readline().split()))
+        process.kill()
+    deadline = time.monotonic() + 20
+    while running(workers) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    left = running(workers)
+    for pid in left:
+        os.kill(pid, signal.SIGKILL)
+    assert (len(workers), left) == (2 + IDLE, [])
+
+
+@pytest.mark.slow
+def test_the_interpreter_exits_after_gluons_idle_workers_were_killed(tmp_path):
+    then = "time.sleep(1); [child.kill() for child in multiprocessing.active_children()]; "
+    done = run(
+        tmp_path, TRAINING.format(start="fork", prefetch=0, then=then + "time.sleep(1); break")
+    )
+    assert (done.returncode, done.stderr) == (0, "")

@@ -6,9 +6,9 @@ import mxnet as mx
 import numpy as np
 import pytest
 from mxnet.io import DataBatch, DataDesc
-from support import csv, loader_of, table
+from support import Feed, batches_of, csv, cut, ids_of, loader_of, table
 
-from mxbridge import DataLoaderIter
+from mxbridge import DataIterLoader, DataLoaderIter, merge
 from mxbridge.sources.data_batch import descriptors, pad_is_reliable, read_batch
 
 DATA, LABEL = [DataDesc("data", (4, 3))], [DataDesc("softmax_label", (4,))]
@@ -94,3 +94,63 @@ def test_pad_is_unreliable_from_cpp_and_roll_over_iterators_at_any_depth(tmp_pat
         holders = inner, Holder(all=[Holder(one=inner)]), mx.io.ResizeIter(inner, 2)
         assert [pad_is_reliable(each) for each in holders] == [reliable] * 3
     assert pad_is_reliable(DataLoaderIter(csv(tmp_path, 10, 4)))
+
+
+@pytest.mark.parametrize("adapt", [DataLoaderIter, DataIterLoader])
+def test_both_adapters_keep_the_rows_of_a_short_batch_and_of_one_said_to_be_all_filler(adapt):
+    assert batches_of(adapt(Feed(cut(range(7), 4), pads=[0, 1]))) == cut(range(7), 4)
+    with pytest.warns(UserWarning, match="no real row"):
+        assert batches_of(adapt(Feed(cut(range(8), 4), pads=[0, 4]))) == cut(range(8), 4)
+
+
+def test_the_declared_size_counts_and_not_the_first_batchs_or_another_attribute():
+    for attribute in 0, 2, 16:
+        it = DataLoaderIter(Feed([[0, 1], [2, 3, 4, 5]], batch_size=attribute))
+        assert (it.batch_size, [batch.pad for batch in it]) == (4, [2, 0])
+
+
+def test_a_state_holds_the_batch_size_that_format_1_gives_such_an_iterator():
+    it = DataLoaderIter(Feed([[0, 1], [2, 3, 4, 5]], batch_size=0))
+    assert it.state_dict()["settings"]["batch_size"] == 2
+
+
+def test_a_time_major_shape_without_a_layout_is_never_stretched_or_cut():
+    def feed(pad):
+        return Feed([[0, 1, 2, 3]], pads=[pad], batch_size=3, provide_label=None)
+
+    names = {"data_name": "data", "label_name": None}
+    with pytest.warns(UserWarning, match="batch_size=3.*layout"):
+        assert next(DataLoaderIter(feed(0), {"data": "data"}, None)).data[0].shape == (4, 3)
+    with pytest.warns(UserWarning, match="layout"), pytest.raises(ValueError, match="'TN'"):
+        DataLoaderIter(feed(1), **names)
+
+
+def test_an_adapter_joins_one_list_of_arrays_for_each_device():
+    class PerDevice(Feed):
+        def next(self):
+            whole = super().next()
+            data, label = ([[a[0][:2]], [a[0][2:]]] for a in (whole.data, whole.label))
+            return DataBatch(data, label, whole.pad)
+
+    declared = {"provide_data": [[("x", (2, 3))]] * 2, "provide_label": [[("y", (2,))]] * 2}
+    source = PerDevice(cut(range(8), 4), pads=[0, 1], **declared)
+    assert batches_of(DataLoaderIter(source, "x", "y")) == cut(range(7), 4)
+
+
+@pytest.mark.parametrize("wrap", [lambda it: it, DataIterLoader, merge])
+@pytest.mark.parametrize(
+    "options", [{}, {"last_batch": "keep", "ctx": [mx.cpu(0), mx.cpu(1)]}, {"prefetch": 2}]
+)
+@pytest.mark.parametrize("rows", [9, 10])
+def test_index_follows_its_rows(wrap, options, rows, tmp_path):
+    filled = Feed(cut([*range(rows), 0, 0, 0][:12], 4), pads=[0, 0, 12 - rows])
+    for source in filled, csv(tmp_path, rows, 4):
+        with DataLoaderIter(wrap(source), **options) as it:
+            for batch in [*it, *it, it.peek()]:
+                assert list(batch.index) == batch.label[0].asnumpy().tolist()
+
+
+def test_an_index_that_is_not_one_entry_for_each_row_is_passed_on():
+    batches = [batch_of(4, index=7), batch_of(4, index=["a", "b"], pad=1)]
+    given = list(DataLoaderIter(batches))
+    assert [(ids_of(b), b.index) for b in given] == [([0, 1, 2, 3], 7), ([0, 1, 2], ["a", "b"])]

@@ -313,7 +313,7 @@ def test_passes_that_go_on_from_each_other_get_a_warning_at_an_epochs_start(make
         DataLoaderIter(make()).load_state_dict(it.state_dict())
 
 
-def test_a_lap_that_rolled_over_is_no_reason_to_refuse_a_state():
+def test_a_pass_that_rolled_over_is_no_reason_to_refuse_a_state():
     def make():
         rolling = mx.io.NDArrayIter(*table(10), 4, last_batch_handle="roll_over")
         return DataIterLoader(rolling, num_batches=5)
@@ -323,3 +323,43 @@ def test_a_lap_that_rolled_over_is_no_reason_to_refuse_a_state():
     with pytest.warns(UserWarning, match="reproduce the order"):
         resumed.load_state_dict(loader.state_dict())
     assert len(list(resumed)) == 5
+
+
+@pytest.mark.parametrize(
+    ("source", "damage"),
+    [
+        ("shuffle", lambda state: state["lap"]["numpy"].update(key="AAAA")),
+        ("shuffle", lambda state: state["lap"]["numpy"].update(rest=[9999, 0, 0.0])),
+        ("shuffle", lambda state: state.update(offset=5)),
+        ("rollover", lambda state: state["lap"].update(rollover=None)),
+        ("EpochSampler", lambda state: state["lap"].update(number=None)),
+        ("EpochSampler", lambda state: state.update(offset=999)),
+        ("EpochSampler", lambda state: state.update(skip=2)),
+        ("EpochSampler", lambda state: state.update({"row shapes": [[4], []]})),
+        ("adapter", lambda state: state["lap"].update(number=-1)),
+        ("subclass", lambda state: state["lap"].pop("seed")),
+        ("list", lambda state: state.update(step=7)),
+    ],
+)
+def test_a_damaged_state_is_refused_before_anything_changes(source, damage):
+    def begun():
+        np.random.seed(0)
+        it = DataLoaderIter(SOURCES[source](None), num_batches=5 if source == "list" else None)
+        next(it)
+        return it
+
+    twin = begun()
+    expected = batches_of(twin), batches_of(twin)
+    it = begun()
+    state = it.state_dict()
+    damage(state)
+    with pytest.raises(ValueError, match="state"):
+        it.load_state_dict(state)
+    assert (batches_of(it), batches_of(it)) == expected
+
+
+def test_a_whole_pass_follows_a_state_that_only_reading_could_refuse():
+    it = DataLoaderIter(list(loader_of(13, 4)))
+    with pytest.raises(ValueError, match=r"after 9 batches.*fewer"):
+        it.load_state_dict({**it.state_dict(), "epoch": 3, "step": 9, "offset": 9})
+    assert (it.state_dict()["epoch"], rows_of(it)) == (0, list(range(13)))

@@ -1,0 +1,262 @@
+"""Iterators and loaders as people write them: each is read rightly, or the cause is named."""
+
+import gc
+import itertools
+import weakref
+
+import mxnet as mx
+import numpy as np
+import pytest
+from mxnet.gluon.data import BatchSampler, DataLoader, Sampler, SimpleDataset
+from support import Feed, Rows, batches_of, csv, csv_uri, cut, loader_of, mlp, rows_of, table
+
+from mxbridge import BucketSampler, DataIterLoader, DataLoaderIter, merge
+from mxbridge.batch import host
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+TWO = [mx.cpu(0), mx.cpu(1)]
+
+
+class Holder(Feed):
+    """Hands on the batches of ``used``."""
+
+    def __init__(self, used, **more):
+        super().__init__([], used=used, **more)
+
+    def reset(self):
+        self.used.reset()
+
+    def next(self):
+        return self.used.next()
+
+
+def in_memory(rows=10, **options):
+    return mx.io.NDArrayIter(*table(rows), 4, **options)
+
+
+@pytest.mark.parametrize("read_before", [0, 1])
+def test_an_iterator_that_is_held_but_never_read_changes_nothing(tmp_path, read_before):
+    for spare in in_memory(last_batch_handle="roll_over"), csv(tmp_path, 40, 4):
+        list(itertools.islice(spare, read_before))
+        for used in in_memory(), csv(tmp_path.parent, 10, 4):
+            loader = DataIterLoader(Holder(used, all=[spare]))
+            assert [rows_of(loader) for _ in range(3)] == [list(range(10))] * 3
+
+
+def test_a_class_that_drops_its_iterators_pad_is_told():
+    class Forgetful(Holder):
+        def next(self):
+            batch = self.used.next()
+            return mx.io.DataBatch(batch.data, batch.label)
+
+    with pytest.warns(UserWarning, match="12 rows and no pad.*has 10"):
+        list(DataIterLoader(Forgetful(in_memory())))
+    assert rows_of(DataIterLoader(Forgetful(in_memory(12)))) == list(range(12))
+
+
+@pytest.mark.parametrize("make", [lambda: Feed(cut(range(10), 4)), lambda: Holder(in_memory())])
+@pytest.mark.parametrize("use", [next, list, lambda it: it.reset()])
+def test_a_users_class_may_be_used_between_wrapping_and_the_first_pass(make, use):
+    source = make()
+    loader = DataIterLoader(source)
+    use(source)
+    assert rows_of(loader) == list(range(10))
+
+
+@pytest.mark.parametrize("rows", [4, 12])
+def test_looking_ahead_and_unrelated_attributes_restart_no_pass(rows):
+    class Counting(Feed):
+        def reset(self):
+            resets.append(super().reset())
+
+    resets = []
+    source = Counting(cut(range(rows), 4), note="a")
+    loader = DataIterLoader(source, ctx=TWO)
+    source.note = "b"
+    loader.peek(), loader.peek()
+    assert (len(list(loader)), len(resets)) == (rows // 4, 1)
+
+
+def test_no_attribute_is_left_on_a_users_object(tmp_path):
+    sampler = BatchSampler(range(8), 4)
+    sources = Feed([[0, 1, 2, 3]]), csv(tmp_path, 10, 4), DataLoader(Rows(8), batch_sampler=sampler)
+    before = [set(vars(each)) for each in (*sources, sampler)]
+    for source in sources:
+        list(DataIterLoader(source))
+    assert [set(vars(each)) for each in (*sources, sampler)] == before
+
+
+def test_an_iterator_that_only_returns_itself_never_gives_a_short_pass_unannounced():
+    class Once:
+        def __init__(self):
+            self.batches = iter(loader_of(10, 4))
+
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            return next(self.batches)
+
+    loader = DataIterLoader(Once())
+    next(iter(loader))
+    with pytest.warns(UserWarning, match="left in mid-pass"):
+        list(loader)
+    with pytest.raises(RuntimeError, match="spent"):
+        list(loader)
+
+
+def test_set_epoch_after_wrapping_counts_for_the_first_pass():
+    class Rotated(Sampler):
+        epoch = 0
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __iter__(self):
+            return iter(np.roll(np.arange(8), -self.epoch))
+
+    sampler = Rotated()
+    loader = DataIterLoader(DataLoader(Rows(8), 4, sampler=sampler))
+    sampler.set_epoch(5)
+    assert rows_of(loader) == [5, 6, 7, 0, 1, 2, 3, 4]
+
+
+def test_a_refilled_buffer_is_copied_even_if_mxnet_holds_its_memory():
+    def refilled(buffer):
+        for start in 0, 4:
+            buffer[...] = np.arange(start, start + 4)
+            yield buffer
+
+    for wrap in iter, merge:
+        kept = list(DataIterLoader(wrap(refilled(host.empty((4,), np.float32)))))
+        assert [batch.asnumpy().tolist() for batch in kept] == cut(range(8), 4)
+
+
+@pytest.mark.parametrize("options", [{}, {"ctx": TWO}, {"prefetch": 2}])
+@pytest.mark.parametrize("kind", [list, tuple, np.array])
+def test_a_gluon_loop_gets_strings_and_empty_fields_beside_their_rows(options, kind):
+    def batchify(rows):
+        return kind([f"{row}.jpg" for row in rows]), np.array(rows), np.ones((len(rows), 0, 5))
+
+    loader = DataIterLoader(DataLoader(list(range(9)), 4, batchify_fn=batchify), **options)
+    parts = [part for b in loader for part in (zip(*b) if "ctx" in options else [b])]
+    assert [name for names, _, _ in parts for name in names] == [f"{n}.jpg" for n in range(9)]
+    for names, ids, boxes in parts:
+        assert type(names) is type(kind([]))
+        assert list(names) == [f"{row}.jpg" for row in ids.asnumpy()]
+        assert (type(boxes), boxes.shape) == (mx.nd.NDArray, (len(names), 0, 5))
+
+
+def test_a_last_batch_with_as_many_samples_as_fields_is_not_taken_for_unstacked_samples():
+    def views(samples):
+        return [np.repeat(samples, 2, 0)] * 3
+
+    loader = DataIterLoader(DataLoader(np.ones((11, 4)), 8, batchify_fn=views))
+    assert [[len(view) for view in batch] for batch in loader] == [[16] * 3, [6] * 3]
+
+
+def test_none_is_named_with_its_place():
+    labels = SimpleDataset([(np.ones(3), None if row == 5 else 1.0) for row in range(8)])
+    with pytest.raises(TypeError, match=r"field 1 holds None.*in row 1"):
+        list(DataIterLoader(DataLoader(labels, 4)))
+    dropping = DataLoader(range(8), 4, batchify_fn=lambda r: None if 4 in r else np.array(r))
+    with pytest.raises(TypeError, match=r"(?s)a batch is None.*\[4, 5, 6, 7\]"):
+        list(DataIterLoader(dropping))
+
+
+def test_input_without_an_end_is_refused_at_once():
+    field = []
+    field.append(field)
+    with pytest.raises(ValueError, match="nested without end"):
+        DataIterLoader([(np.ones(2), field)])
+    with pytest.raises(ValueError, match="more even work_load_list"):
+        DataLoaderIter(loader_of(8, 4), ctx=TWO, work_load_list=[1, 1e9])
+
+
+def test_a_sparse_index_past_the_width_gets_a_warning(tmp_path):
+    (tmp_path / "x.svm").write_text("1 3:9\n0 1:3\n")
+    source = mx.io.LibSVMIter(data_libsvm=str(tmp_path / "x.svm"), data_shape=(3,), batch_size=2)
+    with pytest.warns(UserWarning, match="index past its width of 3"):
+        DataIterLoader(source)
+
+
+def test_only_class_labels_that_the_parser_has_missed_get_a_warning(tmp_path):
+    def read(labels, form):
+        np.savetxt(tmp_path / "y.csv", labels, form)
+        path = csv_uri(tmp_path / "y.csv")
+        source = mx.io.CSVIter(data_csv=path, label_csv=path, data_shape=(1,), batch_size=50)
+        return np.concatenate([y.asnumpy().ravel() for _, y in DataIterLoader(source)])
+
+    with pytest.warns(UserWarning, match="fmt='%d'"):
+        assert (read(np.arange(200), "%.18e") != np.arange(200)).any()
+    assert (read(np.arange(200), "%d") == np.arange(200)).all()
+    assert len(read(np.arange(200) / 4, "%.18e")) == 200
+
+
+def test_fit_takes_a_whole_pass_through_a_subclass_with_its_own_iter():
+    class Logged(DataLoaderIter):
+        def __iter__(self):
+            yield from iter(super().__iter__().__next__, None)
+
+    it, steps, module = Logged([(np.ones((4, 5)), np.zeros(4))] * 5), [], mx.mod.Module(mlp())
+    module.bind(it.provide_data, it.provide_label)
+    module.init_params()
+    module.score(it, "acc", num_batch=2)
+    module.fit(it, num_epoch=1, batch_end_callback=steps.append, force_rebind=True, force_init=True)
+    assert len(steps) == 5
+
+
+def test_bucketing_module_predicts_without_labels():
+    lengths = [3, 3, 9, 9]
+    sampler = BucketSampler(lengths, 2, buckets=2)
+    it = DataLoaderIter(DataLoader([np.ones(n) for n in lengths], batch_sampler=sampler), "x", None)
+    module = mx.mod.BucketingModule(lambda _: (mx.sym.var("x").sum(axis=1), ["x"], None), 9)
+    module.bind(it.provide_data, for_training=False)
+    module.init_params()
+    assert module.predict(it).asnumpy().tolist() == lengths
+
+
+def test_batches_on_a_token_budget_are_not_filled_unannounced():
+    dataset = [(np.ones(length), 0) for length in [2] * 6 + [6] * 6]
+    loader = DataLoader(dataset, batch_sampler=[list(range(6)), *cut(range(6, 12), 2)])
+    with pytest.warns(UserWarning, match="bucket 6.*last_batch='keep'"):
+        list(DataLoaderIter(loader, bucket_keys=[2, 6]))
+    kept = DataLoaderIter(loader, bucket_keys=[2, 6], last_batch="keep")
+    assert {batch.data[0].size for batch in kept} == {12}
+
+
+@pytest.mark.parametrize("ending", ["close", "drop"])
+@pytest.mark.parametrize("read", [0, 1, 9])
+@pytest.mark.parametrize("options", [{}, {"prefetch": 2}, {"ctx": TWO}])
+def test_a_closed_or_dropped_adapter_frees_its_source_without_the_collector(
+    ending, read, options, tmp_path
+):
+    makers = [
+        lambda: csv(tmp_path, 10, 4),
+        in_memory,
+        lambda: mx.io.ResizeIter(in_memory(), 5),
+        lambda: DataIterLoader(in_memory()),
+        lambda: (batch for batch in [table(4)] * 3),
+        lambda: loader_of(10, 4),
+    ]
+    for source in (make() for make in makers):
+        gc.disable()
+        try:
+            alive, it = weakref.ref(source), DataLoaderIter(source, **options)
+            del source
+            list(itertools.islice(it, read))
+            if ending == "close":
+                it.close()
+            else:
+                del it
+            assert alive() is None
+        finally:
+            gc.enable()
+
+
+@pytest.mark.parametrize("read", [1, 9])
+def test_a_closed_adapter_still_gives_its_length_statistics_and_state(read):
+    with DataLoaderIter(loader_of(10, 4, shuffle=True)) as it:
+        done = batches_of(itertools.islice(it, read))
+        state = it.state_dict()
+    assert (len(it), it.stats.batches, it.state_dict()) == (3, len(done), state)
