@@ -2,11 +2,15 @@
 
 import argparse
 import collections
+import contextlib
 import gc
 import multiprocessing
 import os
 import random
 import signal
+import sys
+import threading
+import time
 
 import mxbridge
 
@@ -16,7 +20,12 @@ import psutil
 from mxnet.gluon.data import DataLoader, Dataset
 
 ROWS = 70
-FAULTS = ["none", "exception", "StopIteration", "exit", "SIGKILL"]
+FAULTS = ["none", "exception", "StopIteration", "exit", "SIGKILL", "stuck"]
+EXPECTED = {
+    "injected": "errors in samples",
+    "is dead": "dead workers",
+    "gave no batch": "stuck workers",
+}
 
 
 class Flaky(Dataset):
@@ -33,6 +42,8 @@ class Flaky(Dataset):
                 os._exit(7)
             if fault == "SIGKILL":
                 os.kill(os.getpid(), signal.SIGKILL)
+            if fault == "stuck":
+                time.sleep(600)
             raise ValueError("injected") if fault == "exception" else StopIteration("injected")
         return np.full(4096, index, "float32"), index
 
@@ -43,6 +54,57 @@ def whole_pass(it):
     rows = [row for b in batches for row in b.data[0].asnumpy()[: it.batch_size - b.pad, -1]]
     if sorted(rows) != list(range(ROWS)):
         raise SystemExit(f"a pass held the wrong rows: {sorted(rows)}")
+
+
+def ctrl_c(it, dice):
+    def interrupt(*_):
+        if armed:
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGALRM, interrupt)
+    try:
+        armed = True
+        signal.setitimer(signal.ITIMER_REAL, dice.uniform(1e-5, 3e-3))
+        it.reset()
+        list(it)
+    except KeyboardInterrupt:
+        pass
+    finally:
+        armed = False
+
+
+def read_in_a_fork(it, dice):
+    it.reset()
+    next(it)
+    if not (pid := os.fork()):
+        try:
+            next(it)
+        except RuntimeError:
+            os._exit(0)
+        finally:
+            os._exit(1)
+    if os.waitpid(pid, 0)[1]:
+        raise SystemExit("a forked child wasn't refused")
+    list(it)
+
+
+def load_in_mid_pass(it, dice):
+    it.reset()
+    next(it)
+    state, following = it.state_dict(), next(it).label[0].asnumpy()
+    it.load_state_dict(state)
+    if not np.array_equal(next(it).label[0].asnumpy(), following):
+        raise SystemExit("a loaded state gave another batch")
+
+
+def close_from_a_thread(it, dice):
+    with mxbridge.DataIterLoader(it, prefetch=1) as outer, contextlib.suppress(RuntimeError):
+        closer = threading.Timer(dice.uniform(0, 3e-3), outer.close)
+        closer.start()
+        try:
+            list(outer)
+        finally:
+            closer.join()
 
 
 def private(process):
@@ -82,7 +144,9 @@ def main():
     parser.add_argument("--resets", type=int, default=10_000)
     resets = parser.parse_args().resets
     dice, dataset, events, readings = random.Random(0), Flaky(), collections.Counter(), []
-    it = mxbridge.DataLoaderIter(DataLoader(dataset, 8, shuffle=True, num_workers=2), prefetch=2)
+    loader = DataLoader(dataset, 8, shuffle=True, num_workers=2, timeout=3)
+    it = mxbridge.DataLoaderIter(loader, prefetch=2)
+    sys.unraisablehook = lambda _: None  # Ctrl-C may land in an NDArray's __del__.
     for turn in range(1, resets + 1):
         if dice.random() < 0.03:
             dataset.fault.value = dice.randrange(1, len(FAULTS))
@@ -90,19 +154,30 @@ def main():
             if dice.random() < 0.2:
                 whole_pass(it)
                 events["whole passes checked"] += 1
+            elif dice.random() < 0.1:
+                trouble = dice.choice(
+                    [ctrl_c, read_in_a_fork, load_in_mid_pass, close_from_a_thread]
+                )
+                events[f"times {trouble.__name__}"] += 1
+                trouble(it, dice)
             else:
                 it.reset()
                 for _ in range(dice.randrange(1, len(it))):
                     next(it)
-        except (RuntimeError, ValueError) as error:
-            if "injected" not in str(error) and "is dead" not in str(error):
+        except (RuntimeError, ValueError, TimeoutError) as error:
+            kinds = [kind for words, kind in EXPECTED.items() if words in str(error)]
+            if not kinds:
                 raise
-            events["dead workers" if "is dead" in str(error) else "errors in samples"] += 1
+            events[kinds[0]] += 1
         if turn in (resets // 5, resets):
             dataset.fault.value = 0
             try:
                 whole_pass(it)
-            except RuntimeError:  # A worker had taken the fault already.
+            except (
+                RuntimeError,
+                ValueError,
+                TimeoutError,
+            ):  # A worker had taken the fault already.
                 whole_pass(it)
             readings.append(usage())
 

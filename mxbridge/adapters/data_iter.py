@@ -23,6 +23,8 @@ from ..stream.nested import AdapterSource
 from .base import Adapter
 
 Names = Union[str, Sequence[str], Mapping[str, Any]]
+# next() goes through these where a subclass or an instance has its own.
+_STEPS = frozenset(["iter_next", "getdata", "getlabel", "getpad", "getindex"])
 
 
 class _Current(threading.local):
@@ -116,18 +118,22 @@ class DataLoaderIter(Adapter, DataIter):
 
     def peek(self) -> DataBatch:
         """The batch that comes next, without consuming it."""
-        batch, count = self._stream.peek(), self._data_count
-        return self._data_batch(
-            batch, batch.arrays[:count], batch.arrays[count:], batch.pad, batch.index
-        )
+        return self._data_batch(self._stream.peek())
 
     def next(self) -> DataBatch:
-        if not self.iter_next():
+        if type(self) is DataLoaderIter and self.__dict__.keys().isdisjoint(_STEPS):
+            batch = self._mine.batch = self._stream.next()
+            if batch is None:
+                raise StopIteration
+            data_batch = self._data_batch(batch)
+        elif self.iter_next():
+            batch = self._current()
+            data_batch = self._data_batch(batch)
+            data_batch.data, data_batch.label = self.getdata(), self.getlabel()
+            data_batch.pad, data_batch.index = self.getpad(), self.getindex()
+        else:
             raise StopIteration
-        data_batch = self._data_batch(
-            self._current(), self.getdata(), self.getlabel(), self.getpad(), self.getindex()
-        )
-        data_batch.position, data_batch.stream_id = self._current().position, id(self._stream)
+        data_batch.position, data_batch.stream_id = batch.position, id(self._stream)
         return data_batch
 
     def iter_next(self) -> bool:
@@ -160,14 +166,15 @@ class DataLoaderIter(Adapter, DataIter):
             raise RuntimeError("there is no current batch. Call iter_next() or next() first.")
         return self._mine.batch
 
-    def _data_batch(self, batch: Batch, data: Any, label: Any, pad: int, index: Any) -> DataBatch:
-        described = self._described
+    def _data_batch(self, batch: Batch) -> DataBatch:
+        described, count = self._described, self._data_count
         if batch.shapes != described[0]:
             described = self._described = batch.shapes, self._describe(batch.shapes)
         (data_descs, label_descs), key = described[1], batch.bucket_key
         # BucketingModule binds each new bucket to these, and takes only None for no labels.
         labels = label_descs[:] if label_descs or key is None else None
-        return ExactBatch(data, label, pad, index, key, data_descs[:], labels)
+        data, label = batch.arrays[:count], batch.arrays[count:]
+        return ExactBatch(data, label, batch.pad, batch.index, key, data_descs[:], labels)
 
     def _describe(self, shapes: list[tuple[int, ...]]) -> tuple[list[DataDesc], list[DataDesc]]:
         pipeline = self._stream.pipeline

@@ -93,19 +93,8 @@ class DataIterLoader(Adapter, DataLoader):
         self._dispatcher.clear()
 
     def _pass(self, reader: object) -> Iterator[Any]:
-        stream = self._stream
-        while True:
-            with stream.lock():
-                if reader is not stream.reader:
-                    break
-                batch = stream.next()
-            if batch is None:
-                return
+        while (batch := self._stream.next(reader)) is not None:
             yield self._present(batch)
-        raise RuntimeError(
-            "a new pass over this DataIterLoader began before this one ended, and a source can be "
-            "at one place only. For nested loops, use two loaders over two sources."
-        )
 
     def _present(self, batch: Batch) -> Any:
         fields: list[Any]

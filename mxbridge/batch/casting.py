@@ -39,13 +39,14 @@ def to_ndarray(
     if type(value) is np.ndarray:
         if dtype is None or dtype == value.dtype:
             owner = host.owner(value) if owned else None
-            if owner is None and host.holds(value):
+            if owner is None and value.dtype in host.TYPE_CODES and value.size <= host.MAX_ELEMENTS:
                 owner = host.owner(host.duplicate(value))
             if owner is not None:
                 return owner, value.shape
     elif type(value) in arrays.DENSE:
         if owned and (dtype is None or dtype == host.dtype_of(value)):
-            return arrays.as_legacy(value), host.shape_of(value)
+            legacy = value if type(value) is nd.NDArray else value.as_nd_ndarray()
+            return legacy, host.shape_of(value)
         value = host.view(value)
     elif arrays.is_csr(value) or hasattr(value, "tocsr"):
         return _to_csr(name, value, dtype, owned), tuple(map(int, value.shape))

@@ -85,11 +85,6 @@ def owner(array: np.ndarray) -> NDArray | None:
     return memory.owner if type(memory) is _NewMemory else None
 
 
-def holds(values: np.ndarray) -> bool:
-    """Whether an NDArray can have this shape and type."""
-    return _request(values.shape, values.dtype) is not None
-
-
 def duplicate(values: np.ndarray) -> np.ndarray:
     """A copy in memory from :func:`empty`."""
     array = empty(values.shape, values.dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import deque
 from typing import Any, Sequence
@@ -11,7 +12,6 @@ from mxnet.util import is_np_array
 
 from . import arrays, host
 from .casting import to_ndarray
-from .record import is_text
 from .shares import fair_shares
 
 
@@ -36,20 +36,21 @@ class Dispatcher:
 
     def __init__(self, devices: list[Context], loads: Sequence[float]) -> None:
         self._devices = devices
-        self._loads = loads
+        self._shares = functools.lru_cache(16)(functools.partial(fair_shares, loads=loads))
         self._in_flight: deque[list[nd.NDArray]] = deque()
 
     def send(self, fields: Sequence[nd.NDArray], axes: Sequence[int], rows: int) -> list[list[Any]]:
         # MXNet queues work without limit, and each queued step keeps its batch on the device.
         if len(self._in_flight) == 2:
             for array in self._in_flight.popleft():
-                host.wait_until_unused(array)
-        shares = fair_shares(rows, self._loads)
+                if isinstance(array, nd.NDArray):
+                    host.wait_until_unused(array)
+        shares = self._shares(rows)
         sent = [
             send(field, array, axis, shares, self._devices, owned=True)
             for field, (array, axis) in enumerate(zip(fields, axes))
         ]
-        self._in_flight.append([each for field in sent for each in field if not is_text(each)])
+        self._in_flight.append([each for field in sent for each in field])
         return sent
 
     def clear(self) -> None:
@@ -66,7 +67,7 @@ def send(
 ) -> list[nd.NDArray]:
     """A copy of each device's rows on that device. Unless ``owned``, the array may be refilled."""
     spans = [(stop - share, stop) for share, stop in zip(shares, itertools.accumulate(shares))]
-    if owned and is_text(array):
+    if owned and not isinstance(array, nd.NDArray):  # A field of strings.
         return [array[start:stop] for start, stop in spans]
     if arrays.is_csr(array):
         if axis > 0:
@@ -77,9 +78,9 @@ def send(
             arrays.join([(array, *(span if axis == 0 else (0, len(array))))], 0) for span in spans
         ]
         return [part.as_in_context(device) for part, device in zip(parts, devices)]
-    if type(array) in arrays.DENSE and 0 not in host.shape_of(array):
+    if type(array) in arrays.DENSE:
         from_gpu = host.on_gpu(array)
-        if from_gpu or any(device.device_type == "gpu" for device in devices):
+        if (from_gpu or "gpu" in [each.device_type for each in devices]) and array.size:
             slices = _copy_in_engine(arrays.as_legacy(array), axis, shares, devices)
             if not (owned or from_gpu):
                 # The engine orders its own writes, but not those to memory shared through DLPack.

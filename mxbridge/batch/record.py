@@ -82,7 +82,8 @@ class Batch:
 def unpack(item: Any, rows: int = 0, owned: bool = False) -> Batch:
     """The fields of a lone array, a dict, or a tuple, nested or named."""
     if type(item) in (tuple, list) and _ARRAYS.issuperset(map(type, item)):
-        batch = Batch(_positions(len(item)), list(item), rows, ordered=True, owned=owned)
+        batch = Batch(_positions(len(item)), [*item], rows)
+        batch.ordered, batch.owned = True, owned
     elif type(item) is dict and _ARRAYS.issuperset(map(type, item.values())):
         return Batch(tuple(item), list(item.values()), rows, owned=owned)
     elif item is None:
@@ -97,7 +98,8 @@ def unpack(item: Any, rows: int = 0, owned: bool = False) -> Batch:
         batch = Batch(
             tuple(names), values, rows, ordered=not isinstance(item, Mapping), owned=owned
         )
-    batch.unstacked = not owned and looks_unstacked(item, rows)
+    if rows and not owned:
+        batch.unstacked = looks_unstacked(item, rows)
     return batch
 
 
@@ -160,10 +162,16 @@ def join(pieces: Sequence[tuple[Batch, int, int]], axes: Sequence[int]) -> Batch
         for field, axis in enumerate(axes)
     ]
     rows = sum(stop - start for _, start, stop in pieces)
-    index = copy.copy(last.index) if len(pieces) == 1 else None
-    if last.index is not None and all(batch.indexes_rows() for batch, _, _ in pieces):
-        index = arrays.join([(batch.index, start, stop) for batch, start, stop in pieces], 0)
+    index = None if last.index is None else _join_indices(pieces)
     return Batch(last.names, joined, rows, owned=True, bucket_key=last.bucket_key, index=index)
+
+
+def _join_indices(pieces: Sequence[tuple[Batch, int, int]]) -> Any:
+    if not all(batch.indexes_rows() for batch, _, _ in pieces):
+        return copy.copy(pieces[0][0].index) if len(pieces) == 1 else None
+    if type(pieces[0][0].index) is np.ndarray:  # It needn't be in MXNet's memory.
+        return np.concatenate([batch.index[start:stop] for batch, start, stop in pieces])
+    return arrays.join([(batch.index, start, stop) for batch, start, stop in pieces], 0)
 
 
 class Samples(list):

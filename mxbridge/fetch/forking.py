@@ -22,6 +22,9 @@ class _Thread(threading.local):
         self.holding: list[Any] = []
 
 
+#: ``os.getpid()``, without a system call for each batch.
+pid = os.getpid()
+
 _THREAD = _Thread()
 _LOCKS: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
 
@@ -59,6 +62,8 @@ def _resume() -> None:
 
 
 def _forget() -> None:
+    global pid
+    pid = os.getpid()
     _LOCKS.clear()
     _THREAD.lock, _THREAD.holding = None, []
 

@@ -245,7 +245,7 @@ class MXDataIterSource(DataIterSource):
         else:
             self._records = self._records or Records(self._iterator)
             batch = self._records.read(self, item, trim=False)
-            self._axes = self.axes_of(batch)
+            self._axes = self._records.axes
             if self._iterator is self._core and not any(map(is_csr, batch.arrays)):
                 self._names = batch.names
         return _Read(batch, getattr(item, "pad", None) or 0, ids)
@@ -265,11 +265,11 @@ class MXDataIterSource(DataIterSource):
         self._resets_itself = False
 
     def _pop(self, queue: RowQueue) -> Batch:
-        batch = queue.pop(min(self.traits.batch_size or self._size, queue.rows), self._axes)
+        batch = queue.pop(min(self._traits.batch_size or self._size, queue.rows), self._axes)
         if self._images:
             batch.index = None
         elif self._checks_labels:
-            labels = [a for n, a in zip(batch.names, batch.arrays) if n in self.traits.labels]
+            labels = [a for n, a in zip(batch.names, batch.arrays) if n in self._traits.labels]
             self._checks_labels = all(map(_check_classes, labels))
         return batch
 
@@ -297,7 +297,7 @@ def _check_classes(labels: Any) -> bool:
     if is_csr(labels) or labels.dtype != np.float32:
         return False
     whole = np.rint(labels)
-    if (labels == whole).all():
+    if labels.tobytes() == whole.tobytes():
         return True
     # Above 2^16, an honest fraction can be as close as that.
     if np.abs(whole).max() < 2**16 and (abs(labels - whole) <= abs(whole) * 2**-22).all():

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from typing import Any, Iterator
 
 from ..batch.record import Batch
+from ..fetch import forking
 from .base import PassPlan, Source, taken_over
 from .notes import notes_on
 
@@ -31,20 +31,20 @@ class CursorSource(Source):
 
     def lock(self) -> Any:
         """The thread of an adapter that was left in mid-pass may still be reading."""
-        key = f"lock in {os.getpid()}"  # A fork may inherit a lock that no thread will release.
+        key = forking.pid  # A fork may inherit a lock that no thread will release.
         return self._notes.get(key) or self._notes.setdefault(key, threading.RLock())
 
     def read(self, plan: PassPlan, skip: int) -> Iterator[Batch]:
-        steps = None
+        steps, lock, notes = None, self.lock(), self._notes
         while True:
-            with self.lock():
+            with lock:
                 if steps is None:
                     steps = self.steps(self._moved())
-                    self._notes["pass"] = object()
-                elif self._moved():
+                    notes["pass"] = object()
+                elif (notes["pass"], self.place()) != self._left_at:
                     raise taken_over(self.traits.name)
                 batch = next(steps, None)
-                self._left_at = self._notes["pass"], self.place()
+                self._left_at = notes["pass"], self.place()
             if batch is None:
                 return
             yield batch

@@ -28,7 +28,6 @@ class DataIterSource(CursorSource):
         _refuse_mispaired_labels(iterator)
         self._iterator = iterator
         self._watch = Watch(iterator)
-        self._inner_cursors: list[int | None] = []
         #: What gives this pass's batches; None until the class's own __iter__ has made it.
         self._items: Any = None if _iterates_apart(iterator) else iterator
         key = getattr(iterator, "default_bucket_key", None)
@@ -47,9 +46,7 @@ class DataIterSource(CursorSource):
         return cursor_of(self._iterator)
 
     def disturbed(self) -> bool:
-        # A thread in the user's class can give a false alarm, which only starts the pass again.
-        inner = not self.traits.continues and self._inner_cursors != self._cursors_inside()
-        return super().disturbed() or self._watch.moved_since() or inner
+        return super().disturbed() or self._watch.moved_since()
 
     def length(self) -> Length:
         iterator = self._iterator
@@ -69,15 +66,13 @@ class DataIterSource(CursorSource):
         records, rows, watch = None, 0, self._watch
         while True:
             item = self._next()
-            watch.after_read()
-            self._inner_cursors = self._cursors_inside()
+            if watch.after_read() and any(map(rolls_over, watch.moving)):
+                self.learn(continues=True)
             if item is None:
                 break
             records = records or Records(self._iterator)
-            rolls = any(map(rolls_over, watch.moving))
-            if rolls and not self.traits.continues:
-                self.learn(continues=True)
-            batch = records.read(self, item, trim=not rolls, copy=not self.traits.steady)
+            traits = self._traits
+            batch = records.read(self, item, not traits.continues, not traits.steady)
             rows += batch.rows
             if batch.rows:
                 yield batch
@@ -98,9 +93,6 @@ class DataIterSource(CursorSource):
                     "that iterator's pad, as in DataBatch(data, label, pad=batch.pad).",
                     stacklevel=2,
                 )
-
-    def _cursors_inside(self) -> list[int | None]:
-        return list(map(cursor_of, self._watch.moving[1:]))
 
     def _reset(self) -> None:
         self._end_pass()

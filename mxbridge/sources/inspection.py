@@ -88,24 +88,34 @@ class Watch:
         self.moving = [self._still.pop(0)]
         self._cursors: list[int | None] = []
         self._before: dict[str, Any] | None = None
-        self._counters: dict[str, Any] = {}
+        #: The attributes that a pass's first read has changed, and their values after our last.
+        self._counters: list[str] = []
+        self._left_at: list[Any] = []
 
     def before_pass(self) -> None:
         self._cursors = list(map(cursor_of, self._still))
         self._before = dict(self._attributes)
 
-    def after_read(self) -> None:
-        now = self._attributes
-        if self._before is not None:
-            before, self._before = self._before, None
-            self._counters = {n: None for n in list(now) if now.get(n) is not before.get(n)}
-        self._counters = {name: now.get(name) for name in self._counters}
+    def after_read(self) -> bool:
+        """Note where the iterator stands. Returns whether ``moving`` may be news."""
+        before, self._before, count = self._before, None, len(self.moving)
+        if before is not None:
+            now = dict(self._attributes)
+            self._counters = [name for name in now if now[name] is not before.get(name)]
         for place in reversed(range(len(self._still))):
             cursor = self._cursors[place]
             if cursor is None or cursor != cursor_of(self._still[place]):
                 self.moving.append(self._still.pop(place))
                 del self._cursors[place]
+        self._left_at = self._place()
+        return before is not None or count < len(self.moving)
 
     def moved_since(self) -> bool:
-        """Whether an attribute that a pass's first read had changed has changed again."""
-        return any(self._attributes.get(n) is not value for n, value in self._counters.items())
+        return any(now is not then for now, then in zip(self._place(), self._left_at))
+
+    def _place(self) -> list[Any]:
+        place = list(map(self._attributes.get, self._counters))
+        # A thread in the class may move these, and the restart would lose rolled-over rows.
+        if len(self.moving) > 1 and not any(map(rolls_over, self.moving)):
+            place += map(cursor_of, self.moving)
+        return place

@@ -52,6 +52,7 @@ class IterableSource(Source):
             raise self._spent()
         if first is not None:
             yield first
+            del first
         if doubted and last is not None:
             # By now the stream has noted in the plan how this pass began.
             self._may_go_on = not finished and plan.get("checksum") != last.get("checksum")
@@ -72,16 +73,16 @@ class IterableSource(Source):
 
     def _batches(self) -> Iterator[Batch]:
         with noting_reads(cores_of(self._iterable)) as cores:
-            items = (item for item in self._iterable)  # Its __iter__ must run only once.
+            items = itertools.chain(self._iterable)  # Its __iter__ must run only once.
             first = list(itertools.islice(items, 1))
         # Anything but a plain list or tuple may refill one buffer.
         stored, records = type(self._iterable) in (list, tuple), None
         samples = getattr(self._sampler, "_batch_size", 0)
         for item in itertools.chain(first, items):
-            first.clear()
-            if not is_data_batch(item):
-                batch = unpack(item, owned=stored)
-                batch.unstacked = bool(samples) and looks_unstacked(item, samples)
+            if type(item) in (tuple, dict) or not is_data_batch(item):
+                batch = unpack(item, 0, stored)
+                if first:
+                    batch.unstacked = looks_unstacked(first.pop(), samples)
                 yield batch
             elif cores:
                 raise TypeError(
@@ -90,6 +91,7 @@ class IterableSource(Source):
                     "provide_data and reset()."
                 )
             else:
+                first.clear()
                 records = records or Records(self._iterable)
                 yield records.read(self, item)
 

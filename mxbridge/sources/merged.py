@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import itertools
-from typing import Any, Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, Callable, Dict, Hashable, Iterator, Mapping, Sequence, Tuple
 
 from ..batch.record import Batch, refuse_unstacked
 from .base import Length, PassPlan, Source, Stated
 
 Opener = Callable[[Any], Source]
+#: For each field, the number of its source and its name there.
+Origins = Dict[Hashable, Tuple[int, Hashable]]
 
 
 def merge(*sources: Any, **generated: Callable[[int], Any]) -> Merged:
@@ -62,7 +64,9 @@ class MergedSource(Source):
         self._parts = parts
         self._generated = generated
         self._renames = renames or [{}] * len(parts)
-        self._described = False
+        #: The names in the parts' last batches, and what became of them.
+        self._given: list[tuple[Hashable, ...]] = []
+        self._origins: Origins = {}
 
     def plan_pass(self) -> PassPlan:
         plans = [part.plan_pass() for part in self._parts]
@@ -145,18 +149,10 @@ class MergedSource(Source):
             part.close()
 
     def _combine(self, batches: list[Batch], step: int) -> Batch:
-        origins: dict[Hashable, tuple[int, Hashable]] = {}
-        for number, batch in enumerate(batches):
-            for own in batch.names:
-                name = len(origins) if isinstance(own, int) else self._renames[number].get(own, own)
-                self._refuse_clash(name, origins, self._title(number))
-                origins[name] = number, own
-        for name in self._generated:
-            self._refuse_clash(name, origins, "a generated field")
-        if not self._described:
-            for batch in batches:
-                refuse_unstacked(batch)
-            self._describe(origins)
+        given = [batch.names for batch in batches]
+        if given != self._given:
+            self._origins, self._given = self._trace(batches), given
+        origins = self._origins
         counts = [
             batch.rows
             or self.count_rows([name for name in origins if origins[name][0] == n], batch.arrays)
@@ -169,18 +165,37 @@ class MergedSource(Source):
                     f"{self._title(number)} has {count}. Give all sources the same batch size "
                     "and the same number of rows."
                 )
+        owned: Any = not self._generated and all(batch.owned is True for batch in batches)
+        if not owned:
+            owned = [batch.owns(field) for batch in batches for field in range(len(batch.names))]
+            owned += [False] * len(self._generated)
+        indices = [batch.index for batch in batches if batch.index is not None]
         return Batch(
             (*origins, *self._generated),
             [value for batch in batches for value in batch.arrays]
             + [function(counts[0]) for function in self._generated.values()],
             counts[0],
-            owned=[batch.owns(field) for batch in batches for field in range(len(batch.names))]
-            + [False] * len(self._generated),
-            index=next((batch.index for batch in batches if batch.index is not None), None),
+            owned=owned,
             bucket_key=batches[0].bucket_key,
+            index=indices[0] if indices else None,
         )
 
-    def _describe(self, origins: Mapping[Hashable, tuple[int, Hashable]]) -> None:
+    def _trace(self, batches: list[Batch]) -> Origins:
+        origins: Origins = {}
+        for number, batch in enumerate(batches):
+            for own in batch.names:
+                name = len(origins) if isinstance(own, int) else self._renames[number].get(own, own)
+                self._refuse_clash(name, origins, self._title(number))
+                origins[name] = number, own
+        for name in self._generated:
+            self._refuse_clash(name, origins, "a generated field")
+        if not self._origins:
+            for batch in batches:
+                refuse_unstacked(batch)
+            self._describe(origins)
+        return origins
+
+    def _describe(self, origins: Origins) -> None:
         parts = [part.traits for part in self._parts]
         first = parts[0]
         found = [(name, parts[number], own) for name, (number, own) in origins.items()]
@@ -206,7 +221,6 @@ class MergedSource(Source):
             path=first.path if len({part.path for part in parts}) == 1 else "mixed",
             reason="; ".join(part.reason for part in parts),
         )
-        self._described = True
 
     def _refuse_clash(self, name: Hashable, origins: Mapping[Hashable, Any], second: str) -> None:
         if name in origins:

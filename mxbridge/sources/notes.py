@@ -6,10 +6,10 @@ import weakref
 from typing import Any
 
 # By identity, since a user's class may define __eq__, or have no hash.
-_NOTES: dict[int, dict[str, Any]] = {}
+_NOTES: dict[int, dict[Any, Any]] = {}
 
 
-def notes_on(thing: object) -> dict[str, Any]:
+def notes_on(thing: object) -> dict[Any, Any]:
     """A dict that lasts as long as ``thing``; a new one each time if its end can't be seen."""
     if id(thing) not in _NOTES:
         try:

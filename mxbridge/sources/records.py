@@ -27,34 +27,37 @@ class Records:
         self._doubt = ""
         #: The rows of filler that have been left out.
         self.filler = 0
+        #: The last batch's own descriptors and shapes, and the names and batch axes they gave.
+        self._form: Any = None
+        self._names: tuple[Hashable, ...] = ()
+        self.axes: list[int] = []
 
     def read(self, source: Source, item: Any, trim: bool = True, copy: bool = True) -> Batch:
         """The batch's real rows. The source learns its labels, layouts and size from the first."""
         found = read_batch(item, *self._declared, ignore_pad=not trim, stated=source.stated)
-        data, label = found.data_descs or self._declared[0], found.label_descs or self._declared[1]
-        names = _names(data, found.data, "data", 0)
-        names += _names(label, found.label, "label", len(names))
         fields = [*found.data, *found.label]
         if copy:
             # NumPy knows its shapes without a call into MXNet, here and in any later cut.
             fields = [field if is_csr(field) else as_numpy(field) for field in fields]
-        batch = Batch(
-            names,
-            fields,
-            found.rows,
-            owned=not copy,
-            bucket_key=found.bucket_key,
-            index=found.index,
-        )
-        batch.pad = found.pad
-        if source.traits.batch_size is None:
-            self._teach(source, batch, found, [*data, *label])
-        axes = source.axes_of(batch)
-        _check_rows(batch, axes)
+        batch = Batch(self._names, fields, found.rows, owned=not copy)
+        batch.pad, batch.bucket_key, batch.index = found.pad, found.bucket_key, found.index
+        form = found.data_descs, found.label_descs, len(found.data), list(map(shape_of, fields))
+        if form != self._form:
+            self._describe(source, batch, found)
+            self._form = form
         if found.pad and self._doubt:
             raise ValueError(self._doubt)
         self.filler += found.pad
-        return join([(batch, 0, batch.rows)], axes) if copy or batch.pad else batch
+        return join([(batch, 0, batch.rows)], self.axes) if copy or batch.pad else batch
+
+    def _describe(self, source: Source, batch: Batch, found: Contents) -> None:
+        data, label = found.data_descs or self._declared[0], found.label_descs or self._declared[1]
+        names = _names(data, found.data, "data", 0)
+        self._names = batch.names = names + _names(label, found.label, "label", len(names))
+        if source.traits.batch_size is None:
+            self._teach(source, batch, found, [*data, *label])
+        self.axes = source.axes_of(batch)
+        _check_rows(batch, self.axes)
 
     def _teach(self, source: Source, batch: Batch, found: Contents, descs: list[DataDesc]) -> None:
         given, nominal = found.rows + found.pad, self._nominal

@@ -86,11 +86,10 @@ class Fields:
                 f"'TNC', but is {layouts[0]!r}."
             )
         dtypes = _by_name("dtype", options.dtype, names, asked, "float32")
-        self._dtypes = [dtype if dtype is None else checked_dtype(dtype) for dtype in dtypes]
-        #: Fields of strings, which a Gluon loop gets as they are.
-        self.text: set[int] = set()
-        if source.text and not options.for_module and not all(map(is_text, values)):
-            self.text = {field for field, value in enumerate(values) if is_text(value)}
+        # A Gluon loop gets strings as they are.
+        text = source.text and not options.for_module and not all(map(is_text, values))
+        self._text = {name for name, value in zip(names, values) if text and is_text(value)}
+        self.keep_types([dtype if dtype is None else checked_dtype(dtype) for dtype in dtypes])
         # A Gluon loop can take a batch without boxes, but Module has no shape to bind for it.
         self._filled = len(names) if options.for_module else 1
         #: The shapes that were last found to agree, and their rows.
@@ -99,39 +98,37 @@ class Fields:
 
     def keep_types(self, dtypes: Sequence[Any]) -> None:
         """Cast later batches to these types, with the usual checks. Module would cast unchecked."""
-        self._dtypes = list(dtypes)
+        self._conversions = [
+            (name, _copy_text if name in self._text else to_ndarray, dtype)
+            for name, dtype in zip(self.names, dtypes)
+        ]
 
     def prepare(self, raw: Batch) -> Batch:
+        """Turn the source's record into the consumer's, in place."""
         if raw.names != self._seen:
             self._seen, self._places = raw.names, match(self._wanted, raw)
-        values, key = [raw.arrays[place] for place in self._places], raw.bucket_key
-        owned = (
-            [raw.owned] * len(values)
-            if type(raw.owned) is bool
-            else list(map(raw.owns, self._places))
-        )
-        if self._buckets is not None:
-            values, key, lengths = self._buckets.pad(values)
-            for field in self._buckets.sequences:
-                owned[field] = True
+        given, key = raw.arrays, raw.bucket_key
+        if self._buckets is None:
+            values, places, owned = given, self._places, raw.owned
+        else:
+            values, key, lengths = self._buckets.pad([given[place] for place in self._places])
+            padded = self._buckets.sequences
+            owned = [f in padded or raw.owns(place) for f, place in enumerate(self._places)]
             if self._length_place is not None:
                 values.insert(self._length_place, lengths)
                 owned.insert(self._length_place, True)
-        shapes = []
-        for field, dtype in enumerate(self._dtypes):
-            shape: tuple[int, ...]
-            if field in self.text:
-                values[field], shape = copy.copy(values[field]), (len(values[field]),)
-            else:
-                values[field], shape = to_ndarray(
-                    self.names[field], values[field], dtype, owned[field]
-                )
+            places = list(range(len(values)))
+        arrays, shapes = [], []
+        for place, (name, convert, dtype) in zip(places, self._conversions):
+            ours = owned if type(owned) is bool else owned[place]
+            array, shape = convert(name, values[place], dtype, ours)
+            arrays.append(array)
             shapes.append(shape)
         if shapes != self._checked:
             self._rows, self._checked = self._count_rows(shapes), shapes
-        batch = Batch(self.names, values, self._rows, bucket_key=key, index=raw.index)
-        batch.shapes = shapes
-        return batch
+        raw.names, raw.arrays, raw.rows = self.names, arrays, self._rows
+        raw.shapes, raw.bucket_key = shapes, key
+        return raw
 
     def _count_rows(self, shapes: list[tuple[int, ...]]) -> int:
         try:
@@ -165,6 +162,10 @@ class Fields:
             f"a batch's fields must have the same number of rows, but {rows}.\nIf a field is "
             f"time-major, say so with layout={{{self.names[0]!r}: 'TNC'}}."
         )
+
+
+def _copy_text(name: object, value: Any, dtype: Any, owned: bool) -> tuple[Any, tuple[int, ...]]:
+    return copy.copy(value), (len(value),)
 
 
 def stated_layouts(options: Options) -> Stated:

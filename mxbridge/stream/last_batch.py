@@ -73,12 +73,10 @@ class LastBatch:
         self, batches: Iterator[Batch], before: Batch | None, length: Callable[[], Length]
     ) -> Iterator[Batch]:
         padded: Counter[Any] = Counter()
-        known = None
+        size, last_lender = self.size, None
         for batch in batches:
             given = batch
-            if batch.rows != self.size and not (
-                self._policy == "keep" and self._splits(batch.rows)
-            ):
+            if batch.rows != size and not (self._policy == "keep" and self._splits(batch.rows)):
                 given = self._pad(batch, before)
                 padded[batch.bucket_key] += 1
                 # A bucket's rows may end in two short batches, but not in three.
@@ -89,10 +87,11 @@ class LastBatch:
                         "fewer rows on purpose, pass last_batch='keep'.",
                         stacklevel=2,
                     )
-            known, before = known or length(), batch
-            if batch.after[1] + 1 == known.batches and self.borrows_filler(
-                known.last_rows or self.size
-            ):
+            if last_lender is None:
+                count, rows = length()
+                last_lender = count - 1 if count and rows and self.borrows_filler(rows) else 0
+            before = batch
+            if batch.after[1] == last_lender:
                 # The consumer may change this batch in place before its rows serve as filler.
                 before = self._joined([(batch, 0, batch.rows)], batch.after)
             yield given

@@ -41,14 +41,14 @@ class Pipeline:
         raw = next(raws, None)
         if raw is None:
             raise self._empty()
-        self.fields = Fields(source.traits, raw, options)
+        self.fields, samples = Fields(source.traits, raw, options), raw.rows
         batches = self._prepare(itertools.chain(iter([raw]), raws), plan, 0)
         first = next(batches, None)
         if first is None:
             raise self._empty()
         # A batchify_fn may make any number of rows from the samples it is given.
-        declared = source.traits.batch_size if raw.rows in (0, first.rows) else None
-        self._counts_rows = declared is not None or not raw.rows
+        declared = source.traits.batch_size if samples in (0, first.rows) else None
+        self._counts_rows = declared is not None or not samples
         size = max(int(declared or 0), first.rows)
         self.last_batch = LastBatch(source.traits, size, self.fields.axes, options)
         if options.for_module:
@@ -69,13 +69,13 @@ class Pipeline:
         """Batches from ``place`` to the pass's end; under ``num_batches``, pass after pass."""
         plan, offset, skip = place
         while True:
-            empty = not offset and not skip
             before, batches = self._pass(plan, offset)
             batches = self.last_batch.apply(batches, before, self.source.length)
-            for batch in itertools.islice(batches, skip, None):
-                empty = False
-                yield batch
-            if empty:
+            if (first := next(itertools.islice(batches, skip, None), None)) is not None:
+                yield first
+                del first
+                yield from batches
+            elif not offset and not skip:
                 raise self._empty()
             if not self._endless:
                 return

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import enum
 import functools
-import os
 import threading
 import weakref
 from time import perf_counter
 from typing import Any, Callable, Iterator, TypeVar, cast
 
 from ..batch.record import Batch
+from ..fetch import forking
 from ..sources.base import Source, warn_of_other_order
 from . import state
 from .options import Options
@@ -77,7 +77,7 @@ class Stream:
     def lock(self) -> threading.RLock:
         """The lock for a step that no other thread may come between."""
         running = self._running
-        if os.getpid() != running.pid:
+        if forking.pid != running.pid:
             if (
                 running.thread
                 or self.pipeline.source.traits.background
@@ -88,24 +88,34 @@ class Stream:
                     "is a fork of it. Make the source and the adapter where they are read."
                 )
             self._lock.release()
-            running.pid = os.getpid()
+            running.pid = forking.pid
         return self._lock
 
-    @_exclusive
-    def next(self) -> Batch | None:
-        """The pass's next batch, or None at its end."""
-        if self._phase is PEEKED:
-            return None
-        asked_at = perf_counter()
-        batch = self._look_or_raise()
-        if batch is not None:
-            self._deliver(batch)
-        now = perf_counter()
-        self._waited += now - asked_at
-        if self._left_at is not None:
-            self._worked += asked_at - self._left_at
-        self._left_at = None if batch is None else now
-        return batch
+    def next(self, reader: object = None) -> Batch | None:
+        """The pass's next batch, or None at its end. A ``reader`` must still be this pass's."""
+        # As _exclusive, without its two calls for each batch.
+        with self._lock if forking.pid == self._running.pid else self.lock():
+            if reader is not None and reader is not self.reader:
+                raise RuntimeError(
+                    "a new pass over this DataIterLoader began before this one ended, and a source "
+                    "can be at one place only. For nested loops, use two loaders over two sources."
+                )
+            if self._phase is PEEKED:
+                return None
+            asked_at = perf_counter()
+            try:
+                batch = self._look_or_raise()
+                if batch is not None:
+                    self._deliver(batch)
+            except BaseException:
+                self._phase = FAILED
+                raise
+            now = perf_counter()
+            self._waited += now - asked_at
+            if self._left_at is not None:
+                self._worked += asked_at - self._left_at
+            self._left_at = None if batch is None else now
+            return batch
 
     @_exclusive
     def peek(self) -> Batch:
