@@ -25,7 +25,7 @@ class DataIterSource(CursorSource):
     def __init__(self, iterator: Any) -> None:
         stock = type(iterator) in _NEW_ARRAYS_EACH_BATCH
         super().__init__(type(iterator).__name__, iterator, steady=stock)
-        _refuse_mispaired_labels(iterator)
+        refuse_mispaired_labels(iterator)
         self._iterator = iterator
         self._watch = Watch(iterator)
         #: What gives this pass's batches; None until the class's own __iter__ has made it.
@@ -37,7 +37,7 @@ class DataIterSource(CursorSource):
 
     def steps(self, moved: bool) -> Iterator[Batch]:
         # A needless reset would draw another shuffle, and under roll_over lose the kept rows.
-        if not _at_start(self._iterator):
+        if not at_start(self._iterator):
             self._reset()
         self._watch.before_pass()
         return self._rest_of_pass()
@@ -130,7 +130,7 @@ def _iterates_apart(iterator: Any) -> bool:
     return own == {"__iter__"} or inspect.isgeneratorfunction(getattr(kind, "__iter__", None))
 
 
-def _at_start(iterator: Any) -> bool:
+def at_start(iterator: Any) -> bool:
     if type(iterator) is NDArrayIter:
         return bool(iterator.cursor <= -iterator.batch_size)
     if type(iterator) is BucketSentenceIter:
@@ -141,7 +141,7 @@ def _at_start(iterator: Any) -> bool:
     return False
 
 
-def _refuse_mispaired_labels(iterator: Any) -> None:
+def refuse_mispaired_labels(iterator: Any) -> None:
     if type(iterator) is NDArrayIter and iterator.shuffle:
         in_memory = {isinstance(array, nd.NDArray) for _, array in iterator.data + iterator.label}
         if len(in_memory) > 1:

@@ -15,8 +15,7 @@ from ..adapters.data_iter import DataLoaderIter
 from ..batch.host import TYPE_CODES
 from ..slicing.shapes import batch_axis
 from ..sources.data_batch import descriptors, pad_is_reliable
-from ..sources.data_iter import _at_start as at_start
-from ..sources.data_iter import _refuse_mispaired_labels as refuse_mispaired_labels
+from ..sources.data_iter import at_start, refuse_mispaired_labels
 from ..sources.inspection import acts_as_data_iter
 from ..stream.naming import IfPresent
 
