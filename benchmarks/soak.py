@@ -144,7 +144,7 @@ def main():
     parser.add_argument("--resets", type=int, default=10_000)
     resets = parser.parse_args().resets
     dice, dataset, events, readings = random.Random(0), Flaky(), collections.Counter(), []
-    loader = DataLoader(dataset, 8, shuffle=True, num_workers=2, timeout=3)
+    loader = DataLoader(dataset, 8, shuffle=True, num_workers=2, timeout=1)
     it = mxbridge.DataLoaderIter(loader, prefetch=2)
     sys.unraisablehook = lambda _: None  # Ctrl-C may land in an NDArray's __del__.
     for turn in range(1, resets + 1):

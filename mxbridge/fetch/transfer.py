@@ -41,17 +41,28 @@ def send(connection: socket.socket, message: Any) -> None:
 
 
 def receive(connection: socket.socket) -> Any:
-    byte, rights, _, _ = connection.recvmsg(1, socket.CMSG_SPACE(_DESCRIPTOR.size))
-    if not byte:
-        raise EOFError
-    if not rights:  # With no descriptor free, the kernel drops the one that was sent.
-        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
-    with open(_DESCRIPTOR.unpack_from(rights[0][2])[0], "rb") as file:
-        file.seek(0)
-        message, dense = pickle.load(file)
-        for field, (shape, dtype) in dense.items():
-            message.arrays[field] = host.empty(shape, dtype)
-            file.readinto(_bytes_of(message.arrays[field]))
+    received: list[Any] = []
+    try:
+        # Ctrl-C is raised as a call returns, which would lose the descriptor of a plain assignment.
+        received.extend(map(connection.recvmsg, [1], [socket.CMSG_SPACE(_DESCRIPTOR.size)]))
+        byte, rights, _, _ = received[0]
+        if not byte:
+            raise EOFError
+        if not rights:  # With no descriptor free, the kernel drops the one that was sent.
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        with open(_DESCRIPTOR.unpack_from(rights[0][2])[0], "rb", closefd=False) as file:
+            return _read(file)
+    finally:
+        for _, _, descriptor in received[0][1] if received else ():
+            os.close(*_DESCRIPTOR.unpack_from(descriptor))
+
+
+def _read(file: Any) -> Any:
+    file.seek(0)
+    message, dense = pickle.load(file)
+    for field, (shape, dtype) in dense.items():
+        message.arrays[field] = host.empty(shape, dtype)
+        file.readinto(_bytes_of(message.arrays[field]))
     if isinstance(message, Batch):
         message.owned = True
     return message

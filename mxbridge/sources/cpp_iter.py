@@ -243,7 +243,7 @@ class MXDataIterSource(DataIterSource):
             fields = [host.duplicate(host.view(array)) for array in item.data + item.label]
             batch = Batch(self._names, fields, self._size, owned=True, index=ids)
         else:
-            self._records = self._records or Records(self._iterator)
+            self._records = self._records or Records(self._iterator, item)
             batch = self._records.read(self, item, trim=False)
             self._axes = self._records.axes
             if self._iterator is self._core and not any(map(is_csr, batch.arrays)):

@@ -183,15 +183,10 @@ def _without_filler(
     first, index = parts[0], None
     if all(np.shape(part.index) == (part.rows,) for part in parts):
         index = np.concatenate([part.index[:count] for part, count in zip(parts, counts)])
+    fields = [part.data for part in parts], [part.label for part in parts]
     return first._replace(
-        data=_joined([part.data for part in parts], first.data_descs or data, stated, 0, counts),
-        label=_joined(
-            [part.label for part in parts],
-            first.label_descs or label,
-            stated,
-            len(first.data),
-            counts,
-        ),
+        data=_joined(fields[0], first.data_descs or data, stated, 0, counts),
+        label=_joined(fields[1], first.label_descs or label, stated, len(first.data), counts),
         rows=sum(counts),
         index=index,
         size=sum(part.rows for part in parts),

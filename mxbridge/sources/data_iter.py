@@ -70,7 +70,7 @@ class DataIterSource(CursorSource):
                 self.learn(continues=True)
             if item is None:
                 break
-            records = records or Records(self._iterator)
+            records = records or Records(self._iterator, item)
             traits = self._traits
             batch = records.read(self, item, not traits.continues, not traits.steady)
             rows += batch.rows

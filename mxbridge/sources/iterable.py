@@ -92,7 +92,7 @@ class IterableSource(Source):
                 )
             else:
                 first.clear()
-                records = records or Records(self._iterable)
+                records = records or Records(self._iterable, item)
                 yield records.read(self, item)
 
     def _told(self) -> list[Any]:

@@ -20,8 +20,10 @@ def is_data_batch(item: Any) -> bool:
 class Records:
     """One pass of an iterator. Make it after the first read: descriptors may need a batch."""
 
-    def __init__(self, iterator: Any) -> None:
-        self._declared = descriptors(iterator, "data"), descriptors(iterator, "label")
+    def __init__(self, iterator: Any, first: Any) -> None:
+        self._iterator = iterator
+        first = first[0] if isinstance(first, list) and first else first
+        self._declared = _declared(iterator, first, "data"), _declared(iterator, first, "label")
         self._nominal = getattr(iterator, "batch_size", None) or 0
         #: The batch size lies on another axis than the one that is taken for the rows.
         self._doubt = ""
@@ -51,7 +53,9 @@ class Records:
         return join([(batch, 0, batch.rows)], self.axes) if copy or batch.pad else batch
 
     def _describe(self, source: Source, batch: Batch, found: Contents) -> None:
-        data, label = found.data_descs or self._declared[0], found.label_descs or self._declared[1]
+        # An iterator with buckets may declare other arrays for each.
+        data = found.data_descs or descriptors(self._iterator, "data")
+        label = found.label_descs or (descriptors(self._iterator, "label") if found.label else [])
         names = _names(data, found.data, "data", 0)
         self._names = batch.names = names + _names(label, found.label, "label", len(names))
         if source.traits.batch_size is None:
@@ -70,9 +74,8 @@ class Records:
         )
         name, shape = batch.names[0], shape_of(batch.arrays[0])
         stated = source.stated and source.stated(name, batch.arrays[0])
-        unstated = (
-            descs and descs[0].layout in (None, "NCHW") and not stated
-        )  # NCHW is the default.
+        # NCHW is what a DataDesc has if it is given no layout.
+        unstated = descs and descs[0].layout in (None, "NCHW") and not stated
         if unstated and given == found.size != nominal and shape[1:2] == (nominal,):
             self._doubt = (
                 f"this {source.traits.name} has batch_size={nominal}, but declares {name!r} with "
@@ -80,6 +83,15 @@ class Records:
                 "adapter or the DataDesc a layout: 'TN' if it is time-major, else 'NT'."
             )
             warnings.warn(self._doubt, stacklevel=2)
+
+
+def _declared(iterator: Any, batch: Any, side: str) -> list[DataDesc]:
+    try:
+        return descriptors(iterator, side)
+    except Exception:
+        if getattr(batch, side, None) and not descriptors(batch, side):
+            raise
+        return []  # Nothing needs them.
 
 
 def _names(
