@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 from typing import Any, Callable, Iterator, Mapping, Sequence, Union
 
 from mxnet import Context
 from mxnet.io import DataBatch, DataDesc, DataIter
-from mxnet.module import BaseModule
 from mxnet.ndarray import NDArray
 
 from ..batch.placing import contexts
@@ -17,6 +15,7 @@ from ..batch.shares import work_loads
 from ..sources import open_source
 from ..sources.base import taken_over
 from ..sources.data_batch import ExactBatch
+from ..sources.inspection import called_by_fit
 from ..stream import Options, Stream
 from ..stream.naming import parse_names
 from ..stream.nested import AdapterSource
@@ -102,7 +101,7 @@ class DataLoaderIter(Adapter, DataIter):
         self._looped = False
 
     def __iter__(self) -> Iterator[DataBatch]:
-        in_fit = _called_by_fit()
+        in_fit = called_by_fit()
         # fit() doesn't reset before it starts, and score() and predict() leave an iterator spent
         # or, with num_batch, partly read. Any other loop goes on from there, as reset=False needs.
         if self._looped and in_fit:
@@ -192,11 +191,3 @@ class DataLoaderIter(Adapter, DataIter):
             if type(self) is DataLoaderIter
             else None
         )
-
-
-def _called_by_fit() -> bool:
-    """Stock ``fit`` makes the same calls as ``predict(reset=False)``, but needs a whole pass."""
-    frame: Any = sys._getframe(1)
-    while frame and frame.f_code.co_name == "__iter__":  # Ours, a subclass's or a wrapper's.
-        frame = frame.f_back
-    return bool(frame) and frame.f_code is BaseModule.fit.__code__

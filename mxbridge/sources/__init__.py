@@ -9,12 +9,12 @@ from mxnet.gluon.data import Dataset
 
 from ..samplers.base import SeededSampler
 from .base import Source
-from .cpp_iter import MXDataIterSource, cores_of
+from .cpp_iter import MXDataIterSource
 from .data_iter import DataIterSource
 from .deep500 import Deep500Source
 from .gluon import GluonSource, is_stock_loader
 from .gluonts import GluonTSSource, is_gluonts
-from .inspection import acts_as_data_iter, kind_of
+from .inspection import acts_as_data_iter, cores_of, kind_of
 from .iterable import IterableSource
 from .nnabla import NNablaSource
 from .pytorch import TorchSource

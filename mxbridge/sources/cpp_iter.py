@@ -9,7 +9,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import warnings
 from typing import Any, Hashable, Iterator, NamedTuple
 
@@ -21,36 +20,12 @@ from ..batch.arrays import is_csr
 from ..batch.record import Batch, join
 from .base import Length
 from .data_iter import DataIterSource
-from .inspection import held_by
+from .inspection import ignoring_reset, noting_reads
 from .records import Records
 from .row_queue import RowQueue
 
 # The thread reads at most 16 batches ahead, so it can't reach the end of a file this long at once.
 _LONG = 24
-
-
-def cores_of(iterator: Any) -> list[MXDataIter]:
-    """The C++ iterator that this one is, or those whose batches it may hand on."""
-    size = getattr(iterator, "batch_size", None)
-    return [
-        each
-        for each in held_by(iterator)
-        if isinstance(each, MXDataIter) and size in (None, 0, each.batch_size)
-    ]
-
-
-@contextlib.contextmanager
-def noting_reads(cores: list[MXDataIter]) -> Iterator[list[MXDataIter]]:
-    """Gives a list, which ends up with those of the iterators that were read meanwhile."""
-    read: list[MXDataIter] = []
-    untouched = [core.first_batch is not None for core in cores]
-    for core in cores:
-        # next() sets this flag to False and reset() to True, so None shows any later call.
-        core._debug_at_begin = getattr(core, "_debug_at_begin", None) or None
-    yield read
-    for core, was in zip(cores, untouched):
-        if core._debug_at_begin is False or (was and core.first_batch is None):
-            read.append(core)
 
 
 class _Read(NamedTuple):
@@ -125,7 +100,7 @@ class MXDataIterSource(DataIterSource):
         for resets in [True] if all(openings.values()) else [False, True]:
             with noting_reads(self._cores) as read:
                 if resets:
-                    with _ignoring_reset([core for core in self._cores if core.first_batch]):
+                    with ignoring_reset([core for core in self._cores if core.first_batch]):
                         super()._reset()
                 self._watch.before_pass()
                 self._first = []
@@ -256,7 +231,7 @@ class MXDataIterSource(DataIterSource):
         if self._items is not None:
             return super()._next()
         # A class's own __iter__ may begin with a reset, which would be one too many.
-        with _ignoring_reset([c for c in self._cores if c.first_batch or c._debug_at_begin]):
+        with ignoring_reset([c for c in self._cores if c.first_batch or c._debug_at_begin]):
             return super()._next()
 
     def _reset(self) -> None:
@@ -278,18 +253,6 @@ class MXDataIterSource(DataIterSource):
             f"this {self.traits.name} {how}, so its filler can't be told from its data. Keep the "
             "file unchanged, and inside your class put each MXNet iterator in a DataLoaderIter."
         )
-
-
-@contextlib.contextmanager
-def _ignoring_reset(cores: list[MXDataIter]) -> Iterator[None]:
-    """Shield iterators that stand at a pass's start, where one more reset would lose rows."""
-    try:
-        for core in cores:
-            core.reset = lambda: None
-        yield
-    finally:
-        for core in cores:
-            vars(core).pop("reset", None)
 
 
 def _check_classes(labels: Any) -> bool:

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import inspect
 import warnings
 from typing import Any, Iterator
 
 from mxnet import nd
 from mxnet.image import ImageDetIter, ImageIter
-from mxnet.io import DataIter, NDArrayIter
+from mxnet.io import NDArrayIter
 from mxnet.rnn import BucketSentenceIter
 
 from ..batch.record import Batch
 from .base import Length, len_of
 from .cursor import CursorSource
 from .data_batch import descriptors
-from .inspection import Watch, cursor_of, rolls_over
+from .inspection import Watch, at_start, cursor_of, iterates_apart, rolls_over, rows_in
 from .records import Records
 
 _NEW_ARRAYS_EACH_BATCH = (NDArrayIter, ImageIter, ImageDetIter)
@@ -29,14 +28,13 @@ class DataIterSource(CursorSource):
         self._iterator = iterator
         self._watch = Watch(iterator)
         #: What gives this pass's batches; None until the class's own __iter__ has made it.
-        self._items: Any = None if _iterates_apart(iterator) else iterator
+        self._items: Any = None if iterates_apart(iterator) else iterator
         key = getattr(iterator, "default_bucket_key", None)
         if key is not None:
             descs = descriptors(iterator, "data") + descriptors(iterator, "label")
             self.learn(default_bucket=(key, {desc.name: tuple(desc.shape) for desc in descs}))
 
     def steps(self, moved: bool) -> Iterator[Batch]:
-        # A needless reset would draw another shuffle, and under roll_over lose the kept rows.
         if not at_start(self._iterator):
             self._reset()
         self._watch.before_pass()
@@ -52,7 +50,7 @@ class DataIterSource(CursorSource):
         iterator = self._iterator
         if type(iterator) is BucketSentenceIter:
             return Length(len(iterator.idx), iterator.batch_size)
-        rows = _rows_in(iterator)
+        rows = rows_in(iterator)
         if rows is None or rolls_over(iterator):
             return Length(len_of(iterator))
         if iterator.last_batch_handle == "discard":
@@ -60,7 +58,7 @@ class DataIterSource(CursorSource):
         return Length.of(rows, iterator.batch_size)
 
     def identity(self) -> dict[str, Any]:
-        return {"samples": _rows_in(self._iterator)}
+        return {"samples": rows_in(self._iterator)}
 
     def _rest_of_pass(self) -> Iterator[Batch]:
         records, rows, watch = None, 0, self._watch
@@ -81,7 +79,7 @@ class DataIterSource(CursorSource):
 
     def _warn_of_hidden_filler(self, rows: int) -> None:
         for inner in self._watch.moving[1:]:
-            real = _rows_in(inner)
+            real = rows_in(inner)
             if (
                 real
                 and inner.last_batch_handle == "pad"
@@ -111,34 +109,6 @@ class DataIterSource(CursorSource):
     def _end_pass(self) -> None:
         if self._items is not self._iterator:
             self._items = None
-
-
-def _rows_in(iterator: Any) -> int | None:
-    # ImageDetIter is left out: it skips the images whose boxes an augmenter has cropped away.
-    count = {NDArrayIter: "num_data", ImageIter: "num_image"}.get(type(iterator))
-    return getattr(iterator, count) if count else None
-
-
-def _iterates_apart(iterator: Any) -> bool:
-    """Whether the batches come from ``__iter__``, as in many old examples, not from ``next()``."""
-    kind = type(iterator)
-    own = {
-        name
-        for name in ("__iter__", "__next__", "next", "iter_next")
-        if getattr(kind, name, None) not in (None, getattr(DataIter, name))
-    }
-    return own == {"__iter__"} or inspect.isgeneratorfunction(getattr(kind, "__iter__", None))
-
-
-def at_start(iterator: Any) -> bool:
-    if type(iterator) is NDArrayIter:
-        return bool(iterator.cursor <= -iterator.batch_size)
-    if type(iterator) is BucketSentenceIter:
-        return bool(iterator.curr_idx == 0)
-    if type(iterator) in (ImageIter, ImageDetIter):
-        # Without a list of keys it doesn't count its position, and doesn't shuffle either.
-        return iterator.seq is not None and iterator.cur == 0 and iterator._allow_read
-    return False
 
 
 def refuse_mispaired_labels(iterator: Any) -> None:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+import contextlib
+import inspect
+import sys
+from typing import Any, Iterator
 
 from mxnet.image import ImageDetIter, ImageIter
-from mxnet.io import DataIter, NDArrayIter, ResizeIter
+from mxnet.io import DataIter, MXDataIter, NDArrayIter, ResizeIter
+from mxnet.module import BaseModule
 from mxnet.rnn import BucketSentenceIter
 
 _CURSORS = {
@@ -71,6 +75,80 @@ def cursor_of(iterator: Any) -> int | None:
 def epochs_set(*samplers: Any) -> list[Any]:
     """What ``set_epoch()`` has told them, which may come after an adapter has begun the pass."""
     return [getattr(each, "epoch", None) for each in samplers if hasattr(each, "set_epoch")]
+
+
+def rows_in(iterator: Any) -> int | None:
+    """The rows of a stock iterator's pass, which has no ``len``."""
+    # ImageDetIter is left out: it skips the images whose boxes an augmenter has cropped away.
+    count = {NDArrayIter: "num_data", ImageIter: "num_image"}.get(type(iterator))
+    return getattr(iterator, count) if count else None
+
+
+def iterates_apart(iterator: Any) -> bool:
+    """Whether the batches come from ``__iter__``, as in many old examples, not from ``next()``."""
+    kind = type(iterator)
+    own = {
+        name
+        for name in ("__iter__", "__next__", "next", "iter_next")
+        if getattr(kind, name, None) not in (None, getattr(DataIter, name))
+    }
+    return own == {"__iter__"} or inspect.isgeneratorfunction(getattr(kind, "__iter__", None))
+
+
+def at_start(iterator: Any) -> bool:
+    """Whether a stock iterator needs no reset, which would draw a shuffle or lose kept rows."""
+    if type(iterator) is NDArrayIter:
+        return bool(iterator.cursor <= -iterator.batch_size)
+    if type(iterator) is BucketSentenceIter:
+        return bool(iterator.curr_idx == 0)
+    if type(iterator) in (ImageIter, ImageDetIter):
+        # Without a list of keys it doesn't count its position, and doesn't shuffle either.
+        return iterator.seq is not None and iterator.cur == 0 and iterator._allow_read
+    return False
+
+
+def cores_of(iterator: Any) -> list[MXDataIter]:
+    """The C++ iterator that this one is, or those whose batches it may hand on."""
+    size = getattr(iterator, "batch_size", None)
+    return [
+        each
+        for each in held_by(iterator)
+        if isinstance(each, MXDataIter) and size in (None, 0, each.batch_size)
+    ]
+
+
+@contextlib.contextmanager
+def noting_reads(cores: list[MXDataIter]) -> Iterator[list[MXDataIter]]:
+    """Gives a list, which ends up with those of the iterators that were read meanwhile."""
+    read: list[MXDataIter] = []
+    untouched = [core.first_batch is not None for core in cores]
+    for core in cores:
+        # next() sets this flag to False and reset() to True, so None shows any later call.
+        core._debug_at_begin = getattr(core, "_debug_at_begin", None) or None
+    yield read
+    for core, was in zip(cores, untouched):
+        if core._debug_at_begin is False or (was and core.first_batch is None):
+            read.append(core)
+
+
+@contextlib.contextmanager
+def ignoring_reset(cores: list[MXDataIter]) -> Iterator[None]:
+    """Shield iterators that stand at a pass's start, where one more reset would lose rows."""
+    try:
+        for core in cores:
+            core.reset = lambda: None
+        yield
+    finally:
+        for core in cores:
+            vars(core).pop("reset", None)
+
+
+def called_by_fit() -> bool:
+    """Stock ``fit`` makes the same calls as ``predict(reset=False)``, but needs a whole pass."""
+    frame: Any = sys._getframe(1)
+    while frame and frame.f_code.co_name == "__iter__":  # Ours, a subclass's or a wrapper's.
+        frame = frame.f_back
+    return bool(frame) and frame.f_code is BaseModule.fit.__code__
 
 
 class Watch:

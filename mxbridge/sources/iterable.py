@@ -13,8 +13,7 @@ from mxnet.gluon.data import DataLoader
 
 from ..batch.record import Batch, looks_unstacked, unpack
 from .base import Length, PassPlan, Source, len_of
-from .cpp_iter import cores_of, noting_reads
-from .inspection import epochs_set
+from .inspection import cores_of, epochs_set, noting_reads
 from .records import Records, is_data_batch
 
 

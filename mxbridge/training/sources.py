@@ -15,8 +15,8 @@ from ..adapters.data_iter import DataLoaderIter
 from ..batch.host import TYPE_CODES
 from ..slicing.shapes import batch_axis
 from ..sources.data_batch import descriptors, pad_is_reliable
-from ..sources.data_iter import at_start, refuse_mispaired_labels
-from ..sources.inspection import acts_as_data_iter
+from ..sources.data_iter import refuse_mispaired_labels
+from ..sources.inspection import acts_as_data_iter, at_start
 from ..stream.naming import IfPresent
 
 
