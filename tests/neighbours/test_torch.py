@@ -10,7 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from neighbour_support import RATE, descend, fit, run_docs, through_gluon, through_module
 from support import batches_of, cut, ids_of, rows_of, table
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset, get_worker_info
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    TensorDataset,
+    get_worker_info,
+)
 
 from mxbridge import DataIterLoader, DataLoaderIter, EpochSampler
 
@@ -200,3 +206,12 @@ def test_setting_the_samplers_epoch_counts_from_the_first_pass():
 def test_a_set_smaller_than_a_batch_is_padded_to_it():
     it = DataLoaderIter(DataLoader(dataset(5), 8))
     assert (it.batch_size, next(it).pad) == (8, 3)
+
+
+def test_set_epoch_after_wrapping_gives_the_bare_loaders_order():
+    sampler = DistributedSampler(dataset(12), num_replicas=2, rank=0)
+    bare = DataLoader(dataset(12), 3, sampler=sampler)
+    loader = DataIterLoader(bare)
+    for epoch in 5, 6:
+        sampler.set_epoch(epoch)
+        assert batches_of(loader) == batches_of(bare)
