@@ -29,22 +29,14 @@ def jpeg_kind(data: Any) -> str | None:
     return subsampling if colours in ("YCbCr", "Gray") and height * width <= _MOST_PIXELS else None
 
 
-def by_simplejpeg(data: Any) -> np.ndarray | None:
-    """The pixels of a sound JPEG of a usual kind, or None."""
-    if jpeg_kind(data) is not None:
-        with contextlib.suppress(ValueError):
-            return simplejpeg.decode_jpeg(data)
-    return None
-
-
 def decode(data: Any) -> np.ndarray:
     """An RGB array of shape (height, width, 3). As in MXNet, EXIF rotation and alpha are unused.
 
     A JPEG with 4:4:0 subsampling differs by up to 2 levels, since MXNet's libjpeg rounds otherwise.
     """
-    pixels = by_simplejpeg(data)
-    if pixels is not None:
-        return pixels
+    if jpeg_kind(data) is not None:
+        with contextlib.suppress(ValueError):
+            return simplejpeg.decode_jpeg(data)
     try:
         from PIL import Image
     except ImportError:

@@ -115,7 +115,12 @@ class ImageRecords(Sequence[Any]):
         file = self._file
         if file._index is None:
             small = file._rooms == _IMAGELESS_FRAME
-            found = small.any() and self._bounds(int(small.argmax())) is not None
+            # With no index, a record's id stands for its key.
+            found = any(
+                _HEADER.unpack_from(file[row])[2] == 0
+                for row in np.flatnonzero(small)
+                if self._bounds(row) is not None
+            )
             return ~small if found else None
         keys = file._index.keys
         header = np.flatnonzero(keys == 0)
