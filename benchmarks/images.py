@@ -62,6 +62,13 @@ def packed(pictures):
         yield mx.recordio.pack((0, number % 10, number, 0), file.getvalue())
 
 
+class CropByHand(mx.gluon.Block):
+    """The padded crop as a script writes it with MXNet's own functions."""
+
+    def forward(self, x):
+        return mx.image.random_crop(mx.image.copyMakeBorder(x, 4, 4, 4, 4), (32, 32))[0]
+
+
 def pil_flip(image):
     return ImageOps.mirror(image) if random.random() < 0.5 else image
 
@@ -184,9 +191,9 @@ def time_pipeline(data, steps, augment, iterator, rounds):
         dataset, source = vision.ImageRecordDataset(data), RecordFile(data)
     else:
         dataset, source = ArrayDataset(mx.nd.array(data, dtype="uint8"), np.arange(len(data))), data
-    chain = T.Compose([*steps, T.ToTensor(), T.Normalize(MEAN, STD)])
 
-    def loader(samples=dataset, workers=0):
+    def loader(samples=dataset, workers=0, steps=steps):
+        chain = T.Compose([*steps, T.ToTensor(), T.Normalize(MEAN, STD)])
         return DataLoader(samples.transform_first(chain), BATCH, shuffle=True, num_workers=workers)
 
     def plain_pass():
@@ -202,6 +209,8 @@ def time_pipeline(data, steps, augment, iterator, rounds):
     if encoded:
         loaders["2 workers"] = DataIterLoader(loader(workers=2))
         loaders["ImageRecords"] = DataIterLoader(loader(ImageRecords(data)))
+    else:
+        loaders["by hand"] = loader(steps=[CropByHand(), *steps[1:]])
     if importlib.util.find_spec("torch"):
         loaders["PyTorch"] = pytorch_loader(source, augment)
     contenders = {name: lambda each=each: consume(each) for name, each in loaders.items()}
@@ -234,6 +243,7 @@ def time_images(folder, rounds, only):
     ]
     by_cpu = [["CPU time, times as fast as the bare loader", "bare, µs an image", *columns]]
     by_wall = [["Wall time, times as fast as ImageRecordIter", "bare", "wrapped", "2 workers"]]
+    by_hand = [["CPU time, times as fast as a bare loader that crops by hand", "bare", "wrapped"]]
     for title, *pipeline in pipelines(folder):
         if only not in title:
             continue
@@ -243,7 +253,11 @@ def time_images(folder, rounds, only):
         if "ImageRecordIter" in wall:
             ratios = [f"{speedup(wall, name, 'ImageRecordIter'):.2f}" for name in by_wall[0][1:]]
             by_wall.append([title, *ratios])
+        else:
+            ratios = [f"{speedup(cpu, name, 'by hand'):.1f}" for name in by_hand[0][1:]]
+            by_hand.append([title, *ratios])
     show(by_cpu)
+    show(by_hand)
     show(by_wall)
 
 

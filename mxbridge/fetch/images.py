@@ -4,26 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import multiprocessing
-import os
-import threading
-from collections import deque
-from typing import Any, Callable, Generator, Iterator
+from typing import Any, Callable, Iterator
 
 import mxnet as mx
 import numpy as np
 from mxnet.gluon.data import RecordFileDataset, vision
 
-from ..batch import host
+from ..batch import host, stock_records
 from ..datasets.recordio import ImageRecords, decode
+from ..datasets.recordio.images import split
 from .collate import SampleError, each
 from .steps import to_gluon
+from .threads import results_of
 
 # A group of images is decoded and transformed together. It is small, so that it stays in the cache
 # and a batch's full-size originals are never all held at once.
 _GROUP_IMAGES, _GROUP_BYTES = 16, 256 << 10
-# The one thread that transforms can't keep up with more than these.
-_MOST_THREADS = 4
 
 
 class Encoded:
@@ -38,42 +34,27 @@ class Encoded:
         """A row's encoded image and its label."""
         raise NotImplementedError
 
-    def decode_quickly(self, data: Any) -> np.ndarray | None:
-        """The pixels, in any thread; None leaves the image to :meth:`decode`."""
-        raise NotImplementedError
-
     def decode(self, row: int, data: Any) -> np.ndarray:
-        """The pixels, or the error, that the dataset itself would give."""
+        """The pixels that the dataset itself would give. Any thread may call this."""
         raise NotImplementedError
 
     def load(self, rows: np.ndarray, labels: list[Any]) -> Any:
         """A context that gives the images in groups, and appends their labels to ``labels``."""
-        return contextlib.closing(self._load(rows.tolist(), labels))
+        return contextlib.closing(results_of(self._jobs(rows.tolist(), labels)))
 
-    def _load(self, rows: list[int], labels: list[Any]) -> Generator[list[np.ndarray], None, None]:
-        start = 0
-        groups = _ahead(self.decode_quickly, self._groups(rows, labels), len(rows))
-        with contextlib.closing(groups):
-            for group, images in groups:
-                for place, image in enumerate(images):
-                    if image is None:
-                        decoder = functools.partial(self.decode, rows[start + place])
-                        (images[place],) = each(decoder, [group[place]], start + place)
-                start += len(images)
-                yield images
-
-    def _groups(self, rows: list[int], labels: list[Any]) -> Iterator[list[Any]]:
+    def _jobs(self, rows: list[int], labels: list[Any]) -> Iterator[Callable[[], Any]]:
         group, size = [], 0
-        for position, row in enumerate(rows):
+        for done, row in enumerate(rows, 1):
             try:
                 data, label = self.read(row)
             except Exception as error:
-                raise SampleError(position) from error
-            group.append(data)
+                raise SampleError(done - 1) from error
+            group.append((row, data))
             labels.append(label)
             size += len(data)
-            if len(group) == _GROUP_IMAGES or size >= _GROUP_BYTES or position == len(rows) - 1:
-                yield group
+            if len(group) == _GROUP_IMAGES or size >= _GROUP_BYTES or done == len(rows):
+                start = done - len(group)
+                yield functools.partial(each, lambda item: self.decode(*item), group, start)
                 group, size = [], 0
 
 
@@ -88,20 +69,20 @@ class _GluonImages(Encoded):
         if decode.simplejpeg is None:
             self.how += ' (pip install "mxbridge[images]" decodes JPEGs about 3 times as fast)'
 
-    def decode_quickly(self, data: Any) -> np.ndarray | None:
+    def decode(self, row: int, data: Any) -> np.ndarray:
         if decode.jpeg_kind(data) in self._kinds:
             with contextlib.suppress(ValueError):
                 return decode.simplejpeg.decode_jpeg(data, self._colours)
-        return None
-
-    def decode(self, row: int, data: Any) -> np.ndarray:
         return _by_mxnet(data, self._base._flag)
 
 
 class _GluonRecords(_GluonImages):
     def read(self, row: int) -> tuple[Any, Any]:
-        header, data = mx.recordio.unpack(RecordFileDataset.__getitem__(self._base, row))
-        return data, header.label
+        reader = self._base._record
+        parts = split(stock_records.read(reader, reader.keys[row]))
+        if parts is None:
+            raise ValueError(f"key {reader.keys[row]} of {self._base.filename} is no image record.")
+        return parts
 
 
 class _GluonFolder(_GluonImages):
@@ -124,9 +105,6 @@ class _OurRecords(Encoded):
 
     def read(self, row: int) -> tuple[Any, Any]:
         return self._base._read(row)
-
-    def decode_quickly(self, data: Any) -> np.ndarray | None:
-        return decode.by_simplejpeg(data)
 
     def decode(self, row: int, data: Any) -> np.ndarray:
         return self._base._decode(row, data)
@@ -168,55 +146,3 @@ def _same_pixels(flag: int, colours: str) -> frozenset[str]:
         if np.array_equal(decode.simplejpeg.decode_jpeg(data, colours), _by_mxnet(data, flag)):
             same.add(kind)
     return frozenset(same)
-
-
-class _Task(threading.Thread):
-    def __init__(self, function: Callable[[Any], Any], group: list[Any]) -> None:
-        super().__init__(name="mxbridge-decode", daemon=True)
-        self._function, self.group = function, group
-        self.results: list[Any] = [None] * len(group)
-
-    def run(self) -> None:
-        # Whatever is left undone is tried again by the caller, who then meets the error.
-        with contextlib.suppress(Exception):
-            self.results = list(map(self._function, self.group))
-
-
-def _ahead(
-    function: Callable[[Any], Any], groups: Iterator[list[Any]], count: int
-) -> Generator[tuple[list[Any], list[Any]], None, None]:
-    """Each group with the function's results, which threads work out ahead of the consumer.
-
-    No thread outlives the batch, so there is nothing to close, and nothing for a fork to lose.
-    """
-    threads = _threads()
-    tasks: deque[_Task] = deque()
-    try:
-        for group in groups:
-            tasks.append(_Task(function, group))
-            if threads and len(group) < count:
-                tasks[-1].start()
-            else:
-                tasks[-1].run()
-            if len(tasks) > threads:
-                yield _finish(tasks)
-        while tasks:
-            yield _finish(tasks)
-    finally:
-        while tasks:
-            _finish(tasks)
-
-
-def _finish(tasks: deque[_Task]) -> tuple[list[Any], list[Any]]:
-    if tasks[0].is_alive():
-        tasks[0].join()
-    task = tasks.popleft()
-    return task.group, task.results
-
-
-def _threads() -> int:
-    # A loader's workers already share the cores between them.
-    if decode.simplejpeg is None or multiprocessing.current_process().daemon:
-        return 0
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores, _MOST_THREADS) if cores and cores > 1 else 0

@@ -7,6 +7,7 @@ saved is the cost of calling them: one graph holds them for many images, in the 
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import threading
 from typing import Any, Callable, Iterator, Sequence
@@ -44,7 +45,6 @@ class Operators:
 
     def __init__(self, steps: Sequence[Any]) -> None:
         self._calls = tuple((NAMES[type(step)], _arguments(step)) for step in steps)
-        self._only_flips = all("flip" in name for name, _ in self._calls)
         self._corners = _as_legacy(_CORNERS)
 
     def on_image(self, image: Any) -> Any:
@@ -53,40 +53,51 @@ class Operators:
                 corners = host.view(_apply(mx.nd, [call], self._corners))
                 image = arrays.as_numpy(image)[_TURNS[corners.item(0)]]
             else:
-                image = _apply(mx.nd, [call], _as_legacy(image))
+                image = _as_legacy(image)
+                out = image.copy() if _leaves_gaps(call, host.shape_of(image)) else None
+                image = getattr(mx.nd.image, call[0])(image, *call[1], out=out)
         return image
 
-    def on_images(self, images: Any) -> Any:
-        """The same for several images at once; None, with nothing drawn, if they don't suit."""
+    def for_batch(self, count: int) -> Callable[[Any], Any]:
+        """The same for each group of a batch's images. It gives None if they don't suit."""
+        if not all("flip" in name for name, _ in self._calls):
+            return self._on_images
+        turns: list[int] = []
+        for part in _parts(count):
+            graph = _graph(_flips, _user(), self._calls, part.stop - part.start)
+            turns += host.view(graph(self._corners))[::2, 0, 0].tolist()
+        return functools.partial(_turn, iter(turns))
+
+    def _on_images(self, images: Any) -> Any:
         forms = forms_of(images)
-        if not forms or not all(_is_image(shape) for shape, _ in forms):
+        if len(forms) != 1:
             return None
-        if self._only_flips:
-            return self._flip(images)
-        (height, width, channels), dtype = forms.pop()
-        # On an odd side or one channel, some of these operators leave their output unwritten.
-        if forms or height % 2 or width % 2 or channels == 1 or height * width > _SMALL_IMAGE:
+        shape, dtype = forms.pop()
+        if not _is_image(shape) or shape[0] * shape[1] > _SMALL_IMAGE:
+            return None
+        if any(_leaves_gaps(call, shape) for call in self._calls):
             return None
         images = images if type(images) is np.ndarray else list(map(arrays.as_numpy, images))
-        results = np.empty((len(images), height, width, channels), dtype)
+        results = np.empty((len(images), *shape), dtype)
         for part in _parts(len(images)):
             graph = _graph(_Images, _user(), self._calls, results[part].shape, dtype)
             results[part] = graph.run(images[part])
         return results
 
-    def _flip(self, images: Any) -> Any:
-        turns = np.empty(len(images), np.uint8)
-        for part in _parts(len(images)):
-            graph = _graph(_flips, _user(), self._calls, len(turns[part]))
-            turns[part] = host.view(graph(self._corners))[::2, 0, 0]
-        if type(images) is not np.ndarray:
-            return [arrays.as_numpy(image)[_TURNS[turn]] for image, turn in zip(images, turns)]
-        # With the channels apart, NumPy mirrors whole rows, and ToTensor finds them in its order.
-        planes = images.transpose(0, 3, 1, 2).copy()
-        for turn in set(turns.tolist()) - {0}:
-            chosen = turns == turn
-            planes[chosen] = planes[chosen][(..., *_TURNS[turn])]
-        return planes.transpose(0, 2, 3, 1)
+
+def _turn(all_turns: Iterator[int], images: Any) -> Any:
+    turns = list(itertools.islice(all_turns, len(images)))
+    forms = forms_of(images)
+    if not forms or not all(_is_image(shape) for shape, _ in forms):
+        return None
+    if type(images) is not np.ndarray:
+        return [arrays.as_numpy(image)[_TURNS[turn]] for image, turn in zip(images, turns)]
+    # With the channels apart, NumPy mirrors whole rows, and ToTensor finds them in its order.
+    planes = np.empty(images.transpose(0, 3, 1, 2).shape, images.dtype)
+    for turn in set(turns):
+        chosen = np.flatnonzero(np.equal(turns, turn))
+        planes[chosen] = images.take(chosen, 0).transpose(0, 3, 1, 2)[(..., *_TURNS[turn])]
+    return planes.transpose(0, 2, 3, 1)
 
 
 class _Images:
@@ -96,7 +107,9 @@ class _Images:
         self._input, self._output = (_as_legacy(np.zeros(shape, dtype)) for _ in range(2))
         self._inputs, self._outputs = list(self._input), list(self._output)
         images = [mx.sym.var(f"image{row}") for row in range(shape[0])]
-        self._graph = _compiled(mx.sym.Group([_apply(mx.sym, calls, image) for image in images]))
+        symbol = mx.sym.Group([_apply(mx.sym, calls, image) for image in images])
+        # As parameters, the inputs are bound once and not at each call.
+        self._graph = _compiled(symbol, data_indices=[], param_indices=list(range(shape[0])))
 
     def run(self, images: Any) -> np.ndarray:
         host.wait_until_unused(self._input)
@@ -124,8 +137,8 @@ def _user() -> tuple[int, int]:
     return os.getpid(), threading.get_ident()
 
 
-def _compiled(symbol: Any) -> Any:
-    return mx.nd.CachedOp(symbol, [("static_alloc", True), ("static_shape", True)])
+def _compiled(symbol: Any, **flags: Any) -> Any:
+    return mx.nd.CachedOp(symbol, [("static_alloc", True), ("static_shape", True), *flags.items()])
 
 
 def _parts(count: int) -> Iterator[slice]:
@@ -166,6 +179,16 @@ def _apply(api: Any, calls: Any, image: Any) -> Any:
     for name, arguments in calls:
         image = getattr(api.image, name)(image, *arguments)
     return image
+
+
+def _leaves_gaps(call: tuple[str, Any], shape: tuple[int, ...]) -> bool:
+    """Whether the operator may skip pixels that it wouldn't change, even in a new array."""
+    name, arguments = call
+    if "flip" in name:
+        return bool(shape[1 if "left" in name else 0] % 2)
+    if name == "random_color_jitter" and not any(arguments):
+        return True
+    return shape[2:] == (1,) and name in ("random_hue", "random_color_jitter", "random_lighting")
 
 
 def _is_image(shape: tuple[int, ...]) -> bool:

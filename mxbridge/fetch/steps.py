@@ -33,12 +33,19 @@ _ANY = _PYTHON | _MXNET | {"any other"}
 class Stage(NamedTuple):
     generators: frozenset[str]
     on_image: Callable[[Any], Any]
-    #: A faster way for several images at once. It gives None, with nothing drawn, to decline.
-    on_images: Callable[[Any], Any] = lambda images: None
+    #: Given a batch's size, this gives a faster way for each group of its images in turn. That
+    #: gives None to decline a group.
+    for_batch: Callable[[int], Callable[[Any], Any]] = lambda count: lambda images: None
 
-    def run(self, images: Any, start: int) -> Any:
-        results = self.on_images(images)
-        return each(self.on_image, images, start) if results is None else results
+    def begin(self, count: int) -> Callable[[Any, int], Any]:
+        """The stage for one batch, as a function of a group and its position in the batch."""
+        on_images = self.for_batch(count)
+
+        def run(images: Any, start: int) -> Any:
+            results = on_images(images)
+            return each(self.on_image, images, start) if results is None else results
+
+        return run
 
 
 def to_gluon(image: Any) -> Any:
@@ -46,10 +53,12 @@ def to_gluon(image: Any) -> Any:
     return as_input(image) if type(image) is np.ndarray else image
 
 
-def apply(step: Any, array: Any) -> Any:
-    """One of Gluon's steps, without the block's own graph, which is slow and not thread-safe."""
-    array = as_input(array)
-    return step.hybrid_forward(mx.nd, array) if type(step) in _FIXED else step(array)
+def apply(steps: Iterable[Any], array: Any) -> Any:
+    """Gluon's steps, without a hybridized block's own graph, which is slow and not thread-safe."""
+    for step in steps:
+        array = as_input(array)
+        array = step.hybrid_forward(mx.nd, array) if type(step) in _FIXED else step(array)
+    return array
 
 
 def flatten(transforms: Iterable[Any]) -> Iterator[Any]:
@@ -95,7 +104,7 @@ def _each_step(steps: Sequence[Any], followed: bool) -> Iterator[Stage]:
             yield _foreign(run, number > 0, followed or number < len(runs) - 1)
         elif kind == "operator":
             operators = Operators(run)
-            yield Stage(_MXNET, operators.on_image, operators.on_images)
+            yield Stage(_MXNET, operators.on_image, operators.for_batch)
         else:
             yield from (_known(step) for step in run if step is not to_gluon)
 
@@ -107,18 +116,23 @@ def _kind(step: Any) -> str:
 def _known(step: Any) -> Stage:
     kind = type(step)
     if kind in _FIXED:
-        return Stage(frozenset(), lambda image: apply(step, image))
+
+        def on_images(images: Any) -> Any:
+            stacked = type(images) is np.ndarray and images.ndim == 4
+            return arrays.as_numpy(apply([step], images)) if stacked else None
+
+        return Stage(frozenset(), lambda image: apply([step], image), lambda count: on_images)
     if kind in _CROPS:
         return Stage(_PYTHON, lambda image: step.forward(_Croppable(image)))
     if kind is RandomCrop:
-        return Stage(_PYTHON, step._crop, step._crop_all)
+        return Stage(_PYTHON, step._crop, lambda count: step._crop_all)
     if kind.__name__ == "RandomApply":
         inner = _joined(stages_of(list(flatten([step.transforms])), followed=False))
         return Stage(
             _PYTHON | inner.generators,
             lambda image: image if step.p < random.random() else inner.on_image(image),
         )
-    return Stage(_ANY, lambda image: apply(step, image))
+    return Stage(_ANY, lambda image: apply([step], image))
 
 
 def _foreign(steps: Sequence[Any], preceded: bool, followed: bool) -> Stage:
@@ -127,8 +141,11 @@ def _foreign(steps: Sequence[Any], preceded: bool, followed: bool) -> Stage:
             image = as_input(image)
         for step in steps:
             image = step(image)
+        if not followed or type(image) not in (np.ndarray, *arrays.DENSE):
+            return image
         # The function may refill this array for the next sample, before our next stage reads it.
-        return image.copy() if followed and type(image) in (np.ndarray, *arrays.DENSE) else image
+        on_gpu = type(image) is not np.ndarray and image.context.device_type == "gpu"
+        return (image if on_gpu else arrays.as_numpy(image)).copy()
 
     return Stage(_ANY, on_image)
 

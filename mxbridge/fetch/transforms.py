@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import Any, Iterable, Sequence
 
 import mxnet as mx
@@ -14,13 +13,12 @@ from ..batch.record import Samples
 from .collate import collate, each
 from .operators import as_input, forms_of
 from .steps import apply, flatten, name_of, stages_of, to_gluon, why_foreign
+from .to_floats import ToFloats
 
 _POINTWISE = (stock.Cast, stock.ToTensor, stock.Normalize)
 _GEOMETRIC = (stock.Resize, stock.CropResize, stock.CenterCrop)
 # Images in memory go through the stages in groups of about this size.
 _GROUP_BYTES = 1 << 20
-# The floats of this many bytes are made together, so that each pass finds them in the cache.
-_CACHED_BYTES = 256 << 10
 
 
 class Chain:
@@ -35,7 +33,7 @@ class Chain:
             cut -= 1
         self._per_batch = steps[cut:]
         self._stages = stages_of(steps[:cut], followed=cut < len(steps))
-        self._proofs: dict[tuple[int, int], bool] = {}
+        self._to_floats = [ToFloats(steps[number:]) for number in range(cut, len(steps) + 1)]
 
         per_sample = [step for step in steps[:cut] if step is not to_gluon]
         reasons = [why_foreign(step) for step in per_sample]
@@ -63,95 +61,46 @@ class Chain:
 
     def on_groups(self, groups: Iterable[Any], count: int) -> Any:
         """The batch from ``count`` samples, which arrive a few at a time."""
-        steps = _to_floats_at(self._per_batch, 0)
+        stages, to_floats = [stage.begin(count) for stage in self._stages], self._to_floats[0]
         batch, written = None, 0
         others: list[Any] = []
         for images in groups:
             start = written + len(others)
-            for stage in self._stages:
-                images = stage.run(images, start)
+            for stage in stages:
+                images = stage(images, start)
             if type(images) is not np.ndarray:
                 images = each(_on_host, images, start)
-            shape = _shape_of_bytes(images) if steps and not others else None
-            if shape is not None and batch is None and self._by_numpy(0, shape[0]):
+            shape = None if others else to_floats.shape_for(images)
+            if batch is None and shape is not None:
                 batch = host.empty((count, *shape), np.float32)
             if batch is not None and shape == batch.shape[1:]:
-                _to_floats(steps, images, batch[start : start + len(images)])
+                to_floats.write(images, batch[start : start + len(images)])
                 written += len(images)
             else:
                 others.extend(images)
         if batch is None:
             return self._finish(_stack(others), 0)
         if others:
-            batch = _stack([*batch[:written], *_run_each(steps, others, written)])
-        return self._finish(batch, len(steps))
+            batch = _stack([*batch[:written], *_apply_to_each(to_floats.steps, others, written)])
+        return self._finish(batch, len(to_floats.steps))
 
     def _finish(self, batch: Any, number: int) -> Any:
         """The per-batch steps from this number on, over samples that have had the others."""
-        while number < len(self._per_batch):
-            step = self._per_batch[number]
-            # With any other number of axes, the operators would take the batch for one image.
-            if isinstance(batch, Samples) or (batch.ndim != 4 and type(step) is not stock.Cast):
-                return _stack(_run_each(self._per_batch[number:], batch))
-            steps = _to_floats_at(self._per_batch, number)
-            if steps and batch.dtype == np.uint8 and self._by_numpy(number, batch.shape[3]):
-                images = arrays.as_numpy(batch)
-                batch = host.empty(images.transpose(0, 3, 1, 2).shape, np.float32)
-                _to_floats(steps, images, batch)
-                number += len(steps)
-                continue
-            is_crop = type(step) is stock.CenterCrop
-            batch = _center_crop(step, batch) if is_crop else apply(step, batch)
-            number += 1
-        return batch
-
-    def _by_numpy(self, number: int, channels: int) -> bool:
-        """Whether NumPy's faster arithmetic matches these steps on all 256 grey levels."""
-        if (number, channels) not in self._proofs:
-            steps = _to_floats_at(self._per_batch, number)
-            levels = np.arange(256, dtype=np.uint8).repeat(channels).reshape(256, 1, channels)
-            theirs = _run(steps, levels).asnumpy()
-            ours = np.empty((1, channels, 256, 1), np.float32)
-            _to_floats(steps, [levels], ours)
-            self._proofs[number, channels] = ours.tobytes() == theirs.tobytes()
-        return self._proofs[number, channels]
-
-
-def _to_floats_at(steps: Sequence[Any], number: int) -> list[Any]:
-    """The ToTensor at this place, with each Normalize that follows it; or nothing."""
-    if number == len(steps) or type(steps[number]) is not stock.ToTensor:
-        return []
-    following = itertools.takewhile(lambda step: type(step) is stock.Normalize, steps[number + 1 :])
-    return [steps[number], *following]
-
-
-def _to_floats(steps: Sequence[Any], images: Any, out: np.ndarray) -> None:
-    """Write ToTensor, and any number of Normalize after it, into ``out``."""
-    constants = [
-        [np.array(value, np.float32).reshape(-1, 1, 1) for value in (step._mean, step._std)]
-        for step in steps[1:]
-    ]
-    count = max(1, _CACHED_BYTES // out[0].nbytes)
-    with np.errstate(all="ignore"):
-        for start in range(0, len(out), count):
-            part, sources = out[start : start + count], images[start : start + count]
-            if type(sources) is np.ndarray:
-                part[...] = sources.transpose(0, 3, 1, 2)
-            else:
-                for row, image in enumerate(sources):
-                    part[row] = image.transpose(2, 0, 1)
-            part /= np.float32(255)
-            for mean, std in constants:
-                part -= mean
-                part /= std
-
-
-def _shape_of_bytes(images: Any) -> tuple[int, ...] | None:
-    """The shape after ToTensor, if these are uint8 images of one shape."""
-    (shape, dtype), *more = forms_of(images) or [((), None)]
-    if more or len(shape) != 3 or dtype != np.uint8:
-        return None
-    return shape[2], shape[0], shape[1]
+        if number == len(self._per_batch):
+            return batch
+        step, to_floats = self._per_batch[number], self._to_floats[number]
+        # With any other number of axes, the operators would take the batch for one image.
+        if isinstance(batch, Samples) or (batch.ndim != 4 and type(step) is not stock.Cast):
+            return _stack(_apply_to_each(self._per_batch[number:], batch))
+        if type(step) is stock.CenterCrop:
+            return self._finish(_center_crop(step, batch), number + 1)
+        images: Any = arrays.as_numpy(batch) if to_floats.steps else []
+        shape = to_floats.shape_for(images)
+        if shape is None:
+            return self._finish(apply([step], batch), number + 1)
+        floats = host.empty((len(images), *shape), np.float32)
+        to_floats.write(images, floats)
+        return self._finish(floats, number + len(to_floats.steps))
 
 
 def _on_host(image: Any) -> Any:
@@ -179,17 +128,11 @@ def _center_crop(step: Any, batch: Any) -> Any:
     (width, height), _ = step._args
     top, left = (batch.shape[1] - height) // 2, (batch.shape[2] - width) // 2
     if top < 0 or left < 0:
-        return _stack(_run_each([step], batch))
+        return _stack(_apply_to_each([step], batch))
     return arrays.as_numpy(batch)[:, top : top + height, left : left + width]
 
 
-def _run_each(steps: Sequence[Any], samples: Any, start: int = 0) -> list[Any]:
+def _apply_to_each(steps: Sequence[Any], samples: Any, start: int = 0) -> list[Any]:
     if not isinstance(samples, list):
         samples = as_input(samples)
-    return each(lambda sample: _run(steps, sample), samples, start)
-
-
-def _run(steps: Sequence[Any], sample: Any) -> Any:
-    for step in steps:
-        sample = apply(step, sample)
-    return sample
+    return each(lambda sample: apply(steps, sample), samples, start)
