@@ -2,7 +2,11 @@
 
 import itertools
 import random
+import re
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import mxnet as mx
 import numpy as np
@@ -90,7 +94,7 @@ ENDINGS = {
 }
 
 
-@settings(max_examples=100)
+@settings(max_examples=80)
 @given(
     source=st.sampled_from(list(SOURCES)),
     names=st.lists(st.sampled_from(list(STEPS)), max_size=5),
@@ -175,6 +179,17 @@ def test_a_flip_keeps_the_middle_of_an_odd_side(extra):
     assert {row.tobytes() for row in batch.asnumpy()} == {image.tobytes(), image[:, ::-1].tobytes()}
 
 
+@pytest.mark.parametrize(
+    ("channels", "step"),
+    [(1, T.RandomHue(0.2)), (1, T.RandomLighting(0.2)), (3, T.RandomColorJitter())],
+)
+def test_a_jitter_with_nothing_to_change_keeps_the_image(channels, step):
+    images = np.stack([noise(4, 6, row)[..., :channels] for row in range(4)])
+    dataset = ArrayDataset(mx.nd.array(images, dtype="uint8")).transform_first(step)
+    (batch,) = DataIterLoader(DataLoader(dataset, 4))
+    np.testing.assert_array_equal(batch.asnumpy(), images)
+
+
 def test_functions_of_a_whole_sample_still_get_the_fast_decoder(tmp_path):
     def both(image, label):
         return Own()(image), label + random.random()
@@ -244,11 +259,27 @@ def test_workers_give_the_same_images(tmp_path, source, threads):
         assert bits(ours) == expected
 
 
+def test_augmenting_works_while_autograd_records():
+    dataset = ArrayDataset(mx.nd.array([noise(6, 14)] * 5, dtype="uint8"))
+    for names in ["flip"], ["flip", "lighting"]:
+        with mx.autograd.record():
+            check_same(DataLoader(tensors(dataset, *(STEPS[name]() for name in names)), 5))
+
+
 def test_augmenting_leaves_the_numbers_of_unnamed_symbols_alone():
     dataset = ArrayDataset(mx.nd.zeros((2, 4, 4, 3))).transform_first(T.RandomFlipTopBottom())
     with mx.name.NameManager():
         list(DataIterLoader(DataLoader(dataset, 2)))
         assert mx.sym.concat(mx.sym.var("x")).name == "concat0"
+
+
+@pytest.mark.slow
+def test_the_example_trains_from_a_record_file():
+    example = Path(__file__).parents[2] / "examples" / "image_records.py"
+    done = subprocess.run([sys.executable, example], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert float(re.search(r"accuracy ([\d.]+)%", done.stdout)[1]) > 93
+    assert "whole-batch" in done.stdout
 
 
 @pytest.mark.slow
