@@ -21,7 +21,7 @@ class Fetcher:
         self._dataset = dataset
         #: Fields are the samples stacked along axis 0, in new arrays.
         self.stacks = is_default(batchify_fn)
-        self._batchify_fn = batchify_fn
+        self._batchify = _stacked if self.stacks else batchify_fn
         #: Faster in this process than the hand-over from a worker would be.
         self.quick = False
         self._whole: Callable[[np.ndarray], Any] | None = None
@@ -42,11 +42,6 @@ class Fetcher:
         except Exception as error:
             raise _while_loading(error, indices) from error
 
-    def _batchify(self, samples: list[Any]) -> Any:
-        if self.stacks:
-            return collate(samples) if samples else np.empty(0)
-        return self._batchify_fn(samples)
-
     def _plan(self, layers: Layers) -> str:
         """Choose how whole batches are made, and say how. Raise ``Unknown`` if they can't be."""
         encoded = images.encoded_images(layers.base)
@@ -60,7 +55,7 @@ class Fetcher:
 
     def _plan_images(self, encoded: images.Encoded, transforms: list[tuple[Any, bool]]) -> str:
         if not (self.stacks and all(first for _, first in transforms)):
-            transform = functools.partial(_transformed, transforms)
+            transform, batchify = functools.partial(_transformed, transforms), self._batchify
 
             def by_sample(rows: np.ndarray) -> Any:
                 samples: list[Any] = []
@@ -69,7 +64,7 @@ class Fetcher:
                     for group in groups:
                         start = len(samples)
                         samples += each(transform, zip(group, labels[start:]), start)
-                return self._batchify(samples)
+                return batchify(samples)
 
             self._whole = by_sample
             return f"{encoded.how}; the loader's own functions take each sample"
@@ -154,6 +149,10 @@ def _chain(transforms: Sequence[tuple[Any, bool]], one_shape: bool, lone: bool) 
     if not (lone or all(first for _, first in transforms)):
         raise Unknown("a transform takes several fields; transform_first() can be batched")
     return chain
+
+
+def _stacked(samples: list[Any]) -> Any:
+    return collate(samples) if samples else np.empty(0)
 
 
 def _on_first(function: Callable[[Any], Any], fields: Any) -> Any:

@@ -26,8 +26,9 @@ _WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
 _KIND_SHIFT = 29
 _LENGTH_MASK = (1 << _KIND_SHIFT) - 1
 _ZEROS = [bytes(-length % 4) for length in range(4)]
-# Up to this size, copying a record's bytes costs less than one more system call.
-_SMALL = 16 << 10
+# Up to these sizes of record, copying its bytes costs less than the system calls that would avoid
+# it: when it is read, and when it is stepped over.
+_ONE_READ, _SMALL = 32 << 10, 16 << 10
 
 
 class RecordFile(Sequence[bytes]):
@@ -78,7 +79,7 @@ class RecordFile(Sequence[bytes]):
         if self._descriptor < 0:
             raise ValueError(f"{self._path} is closed.")
         # The usual record is one frame that fills its room exactly.
-        small = room <= _SMALL
+        small = room <= _ONE_READ
         data = os.pread(self._descriptor, room if small else 8, offset)
         magic, length = _HEAD(data) if len(data) >= 8 else (0, 0)
         if magic == _MAGIC and (length + 11) & ~3 == room and length <= _LENGTH_MASK:
