@@ -12,9 +12,10 @@ import importlib.util
 import io
 import random
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
-import tracemalloc
 from pathlib import Path
 from unittest import mock
 
@@ -37,6 +38,19 @@ MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 BATCH = 128
 # With a hue as well, MXNet's own operator crashes the process on some pixels.
 JITTER = (0.4, 0.4, 0.4)
+# Run in a new process, whose peak memory is then that of the index.
+OPEN_INDEX = """
+import re, sys, time
+from mxbridge import RecordFile
+
+def memory(name):
+    with open("/proc/self/status") as file:
+        return 1024 * int(re.search(name + ":(.*)kB", file.read())[1])
+
+before, start = memory("VmRSS"), time.process_time()
+records = RecordFile(sys.argv[1])
+print(time.process_time() - start, memory("VmRSS") - before, memory("VmHWM") - before)
+"""
 
 
 def windows(count, width, height):
@@ -218,18 +232,20 @@ def time_pipeline(data, steps, augment, iterator, rounds):
         contenders.update(
             {"no extra": plain_pass, "ImageRecordIter": iterator, "decoding alone": decode_all}
         )
-    cpu = {name: [] for name in contenders}
-
-    def clocked(name):
-        start = time.process_time()
-        contenders[name]()
-        mx.nd.waitall()
-        cpu[name].append(time.process_time() - start)
-
-    wall = race({name: lambda name=name: clocked(name) for name in contenders}, rounds)
+    cpu, wall = ({name: [] for name in contenders} for _ in range(2))
+    order = random.Random(0)
+    for turn in range(rounds + 1):
+        # A pass pays for the heap that the one before it leaves, so their order varies.
+        for name in order.sample(list(contenders), len(contenders)):
+            began = time.process_time(), time.perf_counter()
+            contenders[name]()
+            mx.nd.waitall()
+            if turn:
+                cpu[name].append(time.process_time() - began[0])
+                wall[name].append(time.perf_counter() - began[1])
     if encoded:
         loaders["2 workers"].close()
-    return len(dataset), {name: seconds[1:] for name, seconds in cpu.items()}, wall
+    return len(dataset), cpu, wall
 
 
 def time_images(folder, rounds, only):
@@ -295,13 +311,8 @@ def time_large_index(folder, count, shuffled):
     with open(path.with_suffix(".idx"), "w") as file:
         for part in np.array_split(keys, 100):
             file.writelines(f"{key}\t{8 * key}\n" for key in part.tolist())
-    start = time.perf_counter()
-    RecordFile(path)
-    seconds = time.perf_counter() - start
-    tracemalloc.start()
-    with RecordFile(path):
-        held, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
+    output = subprocess.check_output([sys.executable, "-c", OPEN_INDEX, path], text=True)
+    seconds, held, peak = map(float, output.split())
     title = f"{count:,} lines, {'shuffled' if shuffled else 'in order'}"
     return [title, f"{seconds:.1f}", f"{held / count:.1f}", f"{peak / count:.1f}"]
 
@@ -332,7 +343,7 @@ def main():
             sizes = 101, 5_001, 20_001, 100_001
             show([head, *(time_reads(folder, size, args.rounds) for size in sizes)])
         if "index" in args.parts:
-            head = ["Index", "seconds to open", "bytes a record, held", "at the peak"]
+            head = ["Index", "CPU seconds to open", "bytes a record, held", "at the peak"]
             show([head, *(time_large_index(folder, args.lines, mixed) for mixed in (False, True))])
 
 
