@@ -85,8 +85,11 @@ class Reader(BaseModule):
             train = stack.enter_context(open_for(self, train_data, True))
             self._fitting, self._opened, self._stack = train, [train], stack
             _show(options, "batch_end_callback", "train_data", train)
-            super().fit(**{**options, "train_data": train.batches})
+            self._fit_opened(train, {**options, "train_data": train.batches})
         train.leave_reset()
+
+    def _fit_opened(self, train: Opened, options: dict[str, Any]) -> None:
+        super().fit(**options)
 
     def _declared_for_fit(self, data_shapes: Any, label_shapes: Any) -> tuple[Any, Any]:
         """For ``bind``. In ``fit``, it notes the iterator's fields, and binds only the module's."""

@@ -35,6 +35,13 @@ class Opened:
         """Whether stock's loops call the user's DataIter themselves."""
         return self.batches is self.source and not isinstance(self.source, DataLoaderIter)
 
+    @property
+    def adapter(self) -> DataLoaderIter | None:
+        """What the batches come through, unless they come directly."""
+        if self.is_direct:
+            return None
+        return self.batches.adapter if isinstance(self.batches, _AdaptedLater) else self.batches
+
     def rewind(self) -> None:
         """Stock's ``fit`` starts wherever a ``score`` has left the iterator."""
         # A needless reset would draw another shuffle than stock's.

@@ -1,0 +1,1 @@
+"""``fit(checkpoint=...)``. ``docs/checkpoints.rst`` describes its use and its format."""

@@ -1,0 +1,61 @@
+"""The numbers that an optimizer, a schedule or a metric keeps in its attributes.
+
+Pickling the objects would fail on a lambda, and would replace those that the user's code holds.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Container, Iterator
+
+import numpy as np
+from mxnet.lr_scheduler import LRScheduler
+from mxnet.metric import EvalMetric
+from mxnet.ndarray import NDArray
+
+_SCALARS = (bool, int, float, str, bytes, type(None))
+
+
+def read(thing: Any, ignored: Container[str] = ()) -> dict[str, Any]:
+    """By dotted name, such as ``lr_scheduler.base_lr``. The values are not copies."""
+    return {
+        prefix + name: value
+        for prefix, part in _parts(thing)
+        for name, value in vars(part).items()
+        if name not in ignored and _is_data(value)
+    }
+
+
+def write(thing: Any, values: dict[str, Any]) -> None:
+    parts = dict(_parts(thing))
+    for path, value in values.items():
+        name = path.rpartition(".")[2]
+        vars(parts[path[: -len(name)]])[name] = value
+
+
+def classes(thing: Any) -> list[str]:
+    return [type(part).__name__ for _, part in _parts(thing)]
+
+
+def _parts(thing: Any, prefix: str = "", outer: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    yield prefix, thing
+    outer = (*outer, id(thing))
+    for name, value in vars(thing).items():
+        listed = isinstance(value, (list, tuple))
+        for number, part in enumerate(value if listed else [value]):
+            if _is_part(part) and id(part) not in outer:
+                yield from _parts(
+                    part, prefix + (f"{name}.{number}." if listed else f"{name}."), outer
+                )
+
+
+def _is_part(value: Any) -> bool:
+    # F1 and MCC count in a helper class of that module.
+    return isinstance(value, (LRScheduler, EvalMetric)) or type(value).__module__ == "mxnet.metric"
+
+
+def _is_data(value: Any) -> bool:
+    if type(value) is dict:
+        return all(map(_is_data, value.items()))
+    if type(value) in (list, tuple, set):
+        return all(map(_is_data, value))
+    return type(value) in _SCALARS or isinstance(value, (np.generic, np.ndarray, NDArray))

@@ -1,0 +1,293 @@
+"""A job that is stopped and run again ends with the bits of an unbroken one."""
+
+import contextlib
+import json
+import random
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import checkpoint_support
+import numpy as np
+import pytest
+from checkpoint_support import (
+    SOURCES,
+    Crash,
+    at,
+    bits,
+    contents,
+    crash,
+    network,
+    run,
+    seed_all,
+    terminate,
+)
+from device_support import S, loader, mx, table
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import mxbridge
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:BatchNorm takes"),
+    pytest.mark.filterwarnings("error:.*reproduce the order"),
+]
+
+
+@pytest.fixture(autouse=True)
+def _sigterm_crashes():
+    before = signal.signal(signal.SIGTERM, crash)
+    yield
+    signal.signal(signal.SIGTERM, before)
+
+
+def check_resumes(folder, stops, **options):
+    weights, seen = run(folder / "unbroken", **options)
+    for stop in stops:
+        with pytest.raises(Crash):
+            run(folder / "broken", watch=at(*stop), **options)
+    resumed, last_seen = run(folder / "broken", **options)
+    assert resumed == weights
+    assert 0 < len(last_seen) < len(seen) and last_seen == seen[-len(last_seen) :]
+    return last_seen
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_every_source_resumes_to_the_same_bits(tmp_path, source):
+    stops = [(0, 1, terminate), (0, 4, crash), (1, 0, crash), (1, 3, terminate), (2, 3, crash)]
+    check_resumes(tmp_path, stops, source=source)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"devices": 3},
+        {"devices": 2, "kvstore": "device", "module": {"micro_batch": 2}},
+        {"module": {"memory_limit": "64MiB"}},
+        {"optimizer": "nadam", "optimizer_params": {}},
+        {"optimizer": "sgld", "optimizer_params": {}},
+    ],
+    ids=str,
+)
+def test_devices_slices_and_optimizers_resume_to_the_same_bits(tmp_path, options):
+    check_resumes(tmp_path, [(1, 2, crash), (2, 2, terminate)], **options)
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "nadam"])
+def test_devices_that_each_run_the_optimizer_resume(tmp_path, monkeypatch, optimizer):
+    monkeypatch.setenv("MXNET_UPDATE_ON_KVSTORE", "0")
+    check_resumes(
+        tmp_path, [(1, 2, terminate)], devices=3, optimizer=optimizer, optimizer_params={}
+    )
+
+
+@settings(max_examples=10)
+@given(
+    source=st.sampled_from(["array_iter", "loader"]),
+    rows=st.integers(5, 26),
+    every=st.none() | st.integers(1, 5),
+    stops=st.lists(st.tuples(st.integers(1, 4), st.sampled_from([crash, terminate])), max_size=3),
+)
+def test_a_job_survives_any_stops(tmp_path_factory, source, rows, every, stops):
+    folder = tmp_path_factory.mktemp("job")
+    options = {"source": source, "rows": rows, "checkpoint_every": every}
+    for after, stop in stops:
+        calls = iter(range(1, 100))
+
+        def watch(param, after=after, stop=stop, calls=calls):
+            if next(calls) == after:
+                stop()
+
+        with contextlib.suppress(Crash):
+            run(folder / "broken", watch=watch, **options)
+    assert run(folder / "broken", **options)[0] == run(folder / "unbroken", **options)[0]
+
+
+def test_sigterm_saves_at_the_next_batchs_end_even_in_a_long_epoch(tmp_path):
+    options = {"rows": 8 * 106, "num_epoch": 1, "checkpoint_every": None}
+    assert check_resumes(tmp_path, [(0, 102, terminate)], **options)[0][:2] == [0, 104]
+
+
+def test_a_handler_that_returns_lets_the_job_go_on_and_is_put_back(tmp_path):
+    found = []
+
+    def handler(number, frame):
+        found.extend(
+            json.loads(p.read_text())["batch"] for p in tmp_path.glob("a/*/checkpoint.json")
+        )
+
+    signal.signal(signal.SIGTERM, handler)
+    stopped = run(tmp_path / "a", watch=at(0, 1, terminate))
+    assert found == [3]
+    assert stopped == run(tmp_path / "b")
+    assert signal.getsignal(signal.SIGTERM) is handler
+
+
+@pytest.mark.parametrize("where", ["epoch_end_callback", "eval_batch_end_callback"])
+def test_sigterm_at_an_epochs_end_runs_each_callback_once(tmp_path, where):
+    def job(folder, stop=None):
+        seed_all()
+        module, optimizer = mxbridge.Module(network()), mx.optimizer.SGD(rescale_grad=1 / 8)
+        callbacks = {
+            "epoch_end_callback": [lambda *_: optimizer.set_learning_rate(optimizer.lr / 2)],
+            "eval_batch_end_callback": [],
+            "eval_end_callback": lambda param: scores.append(param.epoch),
+        }
+        if stop:
+            callbacks[where].append(lambda *_: stop() if scores == [0] else None)
+        train, test = SOURCES["loader"](*table(20)), SOURCES["adapter"](*table(20))
+        module.fit(train, test, optimizer=optimizer, num_epoch=3, checkpoint=folder, **callbacks)
+        return bits(module), optimizer.lr
+
+    scores = []
+    with pytest.raises(Crash):
+        job(tmp_path / "a", terminate)
+    resumed = job(tmp_path / "a")
+    assert scores == [0, 1, 2]
+    assert resumed == job(tmp_path / "b")
+
+
+def test_a_finished_job_returns_with_its_weights_and_can_be_extended(tmp_path):
+    weights, _ = run(tmp_path / "a", devices=3, num_epoch=2)
+    before = contents(tmp_path / "a")
+    assert run(tmp_path / "a", devices=3, num_epoch=2, seed=7) == (weights, [])
+    assert contents(tmp_path / "a") == before
+    assert run(tmp_path / "a", devices=3)[0] == run(tmp_path / "b", devices=3)[0]
+
+
+def test_one_fit_for_each_epoch_resumes_too(tmp_path):
+    def job(folder, watch=None):
+        seed_all()
+        module, data = mxbridge.Module(network()), SOURCES["array_iter"](*table(20))
+        for epoch in range(4):
+            options = {"begin_epoch": epoch, "num_epoch": epoch + 1, "batch_end_callback": watch}
+            module.fit(data, optimizer="adam", checkpoint=folder, **options)
+        return bits(module)
+
+    with pytest.raises(Crash):
+        job(tmp_path / "a", at(2, 0, terminate))
+    assert job(tmp_path / "a") == job(tmp_path / "b")
+
+
+@pytest.mark.parametrize("source", ["array_iter", "workers"])
+def test_checkpoints_change_nothing_in_a_job_that_draws_nothing_from_mxnet(tmp_path, source):
+    options = {"source": source, "symbol": network(dropout=0), "devices": 3}
+    assert run(tmp_path, **options) == run(None, checkpoint_every=None, **options)
+
+
+@pytest.mark.parametrize("stop", [(1, 3, crash), (1, 0, crash)])
+def test_an_order_that_cant_be_repeated_gets_a_warning(tmp_path, stop):
+    with pytest.raises(Crash):
+        run(tmp_path, watch=at(*stop))
+    with pytest.warns(UserWarning, match="NDArrayIter can't reproduce the order"):
+        assert run(tmp_path, seed=2)[1][-1][:2] == [2, 5]
+
+
+def test_a_bucketing_module_resumes(tmp_path):
+    def symbol(width):
+        words = S.Embedding(S.var("data"), input_dim=9, output_dim=4, name="embed")
+        scores = S.FullyConnected(S.Dropout(words).reshape((-1, 4)), num_hidden=9, name="fc")
+        net = S.SoftmaxOutput(scores, S.var("softmax_label").reshape((-1,)), name="softmax")
+        return net, ["data"], ["softmax_label"]
+
+    def job(folder, watch=None):
+        seed_all()
+        sentences = [random.choices(range(1, 9), k=random.randint(2, 6)) for _ in range(40)]
+        data = mx.rnn.BucketSentenceIter(sentences, 4, [3, 6], invalid_label=0)
+        module = mxbridge.BucketingModule(symbol, 6, context=[mx.cpu(0), mx.cpu(1)])
+        metric = mx.metric.Perplexity(0)
+        options = {"optimizer": "adam", "num_epoch": 3, "batch_end_callback": watch}
+        module.fit(data, eval_metric=metric, checkpoint=folder, checkpoint_every=5, **options)
+        return bits(module), metric.get()
+
+    for stop in (1, 4, crash), (2, 3, terminate):
+        with pytest.raises(Crash):
+            job(tmp_path / "a", at(*stop))
+    unbroken = job(tmp_path / "b")
+    assert job(tmp_path / "a") == unbroken
+    assert job(tmp_path / "a")[0] == unbroken[0]
+
+
+def test_sparse_weights_in_a_kvstore_resume(tmp_path):
+    weight = S.var("words_weight", stype="row_sparse")
+    words = S.Embedding(S.abs(S.var("data")), weight, 9, 3, sparse_grad=True)
+    symbol = S.SoftmaxOutput(S.sum(words, axis=1), name="softmax")
+    check_resumes(tmp_path, [(1, 3, terminate)], symbol=symbol, devices=2)
+
+
+def test_a_metric_with_a_lambda_or_a_helper_keeps_its_count(tmp_path):
+    def job(folder, watch=None):
+        seed_all()
+        metric = mx.metric.create([mx.metric.F1(average="micro"), lambda y, p: float(p.max())])
+        x, y = table(43)
+        net = S.SoftmaxOutput(
+            S.FullyConnected(S.var("data"), num_hidden=2, name="f"), name="softmax"
+        )
+        options = {"num_epoch": 1, "batch_end_callback": watch, "checkpoint": folder}
+        mxbridge.Module(net).fit(loader(x, y % 2, 8), eval_metric=metric, **options)
+        return metric.get()
+
+    with pytest.raises(Crash):
+        job(tmp_path / "a", at(0, 2, terminate))
+    assert job(tmp_path / "a") == job(tmp_path / "b")
+
+
+def test_it_works_in_numpy_mode(tmp_path):
+    symbol = network()
+    with mx.util.np_shape(True), mx.util.np_array(True):
+        check_resumes(
+            tmp_path, [(1, 2, terminate)], source="list", symbol=symbol, eval_metric="acc"
+        )
+
+
+def test_it_works_outside_the_main_thread(tmp_path):
+    results = []
+    thread = threading.Thread(target=lambda: results.append(run(tmp_path / "a")))
+    thread.start()
+    thread.join()
+    assert results == [run(tmp_path / "b")]
+
+
+def start(folder, **options):
+    given = json.dumps({"folder": str(folder), "source": "workers", "devices": 2, **options})
+    return subprocess.Popen(
+        [sys.executable, checkpoint_support.__file__, given],
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+    )
+
+
+@pytest.mark.slow
+def test_real_signals_end_the_process_and_lose_nothing(tmp_path):
+    for stop in [0, 4, "SIGKILL", False], [1, 0, "SIGTERM", True], [2, 2, "SIGTERM", False]:
+        with start(tmp_path / "a", stop=stop) as job:
+            assert job.wait(120) == -getattr(signal, stop[2])
+        newest = json.loads(max(tmp_path.glob("a/*/checkpoint.json")).read_text())
+        assert newest["batch"] == (stop[1] + 2 if stop[2] == "SIGTERM" else 4)
+    resumed = json.loads(start(tmp_path / "a").communicate()[0])
+    assert resumed[0] == run(tmp_path / "b", source="workers", devices=2)[0]
+
+
+@pytest.mark.slow
+def test_kills_in_mid_write_lose_nothing_and_a_live_job_keeps_others_out(tmp_path):
+    options = {"source": "array_iter", "devices": 2, "checkpoint_every": 1, "num_epoch": 30}
+    folder = tmp_path / "a"
+    for delay in np.random.RandomState(0).uniform(0, 0.002, 3):
+        before = max(folder.glob("checkpoint-0*"), default=None)
+        with start(folder, **options) as job:
+            try:
+                while max(folder.glob("checkpoint-0*"), default=None) == before:
+                    assert job.poll() is None
+                    time.sleep(0.005)
+                job.send_signal(signal.SIGSTOP)
+                with pytest.raises(RuntimeError, match=f"still running .process {job.pid} "):
+                    run(folder, **options)
+                job.send_signal(signal.SIGCONT)
+                while not (folder / "checkpoint-unfinished").exists():
+                    assert job.poll() is None
+                time.sleep(delay)
+            finally:
+                job.kill()
+    assert run(folder, **options)[0] == run(tmp_path / "b", **options)[0]
