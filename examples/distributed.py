@@ -41,24 +41,26 @@ def symbol():
     return mx.sym.SoftmaxOutput(scores, name="softmax")
 
 
-def train(kvstore, stock, micro_batch):
+def train(kvstore, arguments):
     sampler = mxbridge.EpochSampler(
         ROWS, BATCH_SIZE, shuffle=True, num_parts=kvstore.num_workers, part_index=kvstore.rank
     )
     loader = mx.gluon.data.DataLoader(dataset(), batch_sampler=sampler)
     ctx = [mx.gpu(i) for i in range(mx.context.num_gpus())] or [mx.cpu()]
-    if stock:
+    if arguments.stock:
         module, loader = mx.mod.Module(symbol(), context=ctx), mxbridge.DataLoaderIter(loader)
     else:
-        module = mxbridge.Module(symbol(), context=ctx, micro_batch=micro_batch)
+        module = mxbridge.Module(symbol(), context=ctx, micro_batch=arguments.micro_batch)
     options = {"initializer": mx.init.Zero(), "optimizer_params": {"learning_rate": 0.5}}
+    if arguments.checkpoint:
+        options["checkpoint"] = arguments.checkpoint
     module.fit(loader, kvstore=kvstore, num_epoch=EPOCHS, **options)
     return module
 
 
 def work(arguments):
     kvstore = mx.kv.create("dist_sync")
-    module = train(kvstore, arguments.stock, arguments.micro_batch)
+    module = train(kvstore, arguments)
     everything = mxbridge.DataLoaderIter(
         mx.gluon.data.DataLoader(dataset(), BATCH_SIZE), last_batch="keep"
     )
@@ -103,4 +105,7 @@ if __name__ == "__main__":
     parser.add_argument("--micro-batch", type=int, help="the most rows to run at once")
     parser.add_argument("--stock", action="store_true", help="train with mx.mod.Module")
     parser.add_argument("--save", metavar="FILE", help="where to save the weights")
+    parser.add_argument(
+        "--checkpoint", metavar="FOLDER", help="save and resume; needs MXNET_UPDATE_ON_KVSTORE=0"
+    )
     (work if os.environ.get("DMLC_ROLE") == "worker" else launch)(parser.parse_args())
