@@ -40,6 +40,7 @@ class Budget:
         self._pinned: weakref.WeakSet[Binding] = weakref.WeakSet()
         self._pools: list[Executor | None] = [None] * len(devices)
         self._pool_size = 0.0
+        self._predicted = False
 
     def refresh(self, held: Sequence[int]) -> int | None:
         """Free all executors, and give the limit. ``held`` is what the job has on each device."""
@@ -72,6 +73,15 @@ class Budget:
             leaving.append(others.pop(0))
             total -= self._resident[leaving[-1]]
         self._release(leaving, wait=self.asked is not None)
+
+    def after_pass(self, is_train: bool) -> None:
+        """Prediction leaves MKLDNN's layout in the weights, and training queues its undoing late.
+
+        An update that came before that would convert all of them into temporary copies.
+        """
+        if is_train and self._predicted and self.asked and not gpu.is_gpu(self.devices[0]):
+            mx.nd.waitall()
+        self._predicted = not is_train
 
     def clear(self) -> None:
         self.current, self._pools, self._pool_size = None, [None] * len(self.devices), 0

@@ -51,10 +51,11 @@ def plan_memory(
     descs, count = as_descs(data_shapes) + as_descs(label_shapes), len(options.devices)
     rows, labels = count_rows(descs), [n for n in network.arguments if n.endswith("label")]
     graph = options.graph(network, descs, rows, labels)
-    programs, limit = Programs(graph), Budget(options.devices, memory_limit).refresh([0] * count)
+    limit = Budget(options.devices, memory_limit).refresh([0] * count)
 
     trained = set(graph.weights) - set(fixed_param_names) if for_training else set()
     model = Model({name: "write" if name in trained else "null" for name in network.arguments})
+    programs = Programs(graph, model.requests)
     if isinstance(optimizer, str):
         optimizer = mx.optimizer.create(optimizer, **dict(optimizer_params))
     forecast = Forecast(programs, options.devices, model, limit, {})

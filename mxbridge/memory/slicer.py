@@ -110,7 +110,7 @@ class Slicer:
             known = {name: array.shape for name, array in weights.items()}
             sizes = [plan.programs.graph.rows for plan in self._known.values()][:1]
             graph = options.graph(self.network, descs, rows, self._unfed, known, sizes)
-            programs, forecast = Programs(graph), None
+            programs, forecast = Programs(graph, self.model.requests), None
             most = [options.most] * len(options.devices)
             if options.memory_limit is not None:
                 kept, most = self.budget.kept, []

@@ -156,9 +156,7 @@ class Binding:
         if (part, rows, weight) not in self._symbols:
             symbol = part.symbol(rows, weight, repeatable=not self.layout.direct)
             if self._tune:
-                shapes = {name: shape for name, (_, shape) in part.inputs(rows).items()}
-                shapes.update((n, s) for n, s in self.graph.weights.items() if n in part.variables)
-                symbol = self._tune(symbol, shapes)
+                symbol = self._tune(symbol, part.shapes(rows))
             self._symbols[part, rows, weight] = symbol
         return self._symbols[part, rows, weight]
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..batch.arrays import with_length
 from .graph import Graph
-from .network import inputs_of, variable
+from .network import alone, inputs_of
 from .rules import CONSTANT, Answer, Call, Rows
 
 _ROWS, _CUTS = 5, [(0, 2), (2, 3), (3, 5)]
@@ -27,7 +27,7 @@ def probe(graph: Graph, number: int, call: Call) -> Answer:
         return None
     try:
         with same_draws_afterwards():
-            return _Probe(graph, number, call).compare()
+            return _Probe(graph, call).compare()
     except (mx.MXNetError, RuntimeError):
         # It needs another number of rows, or meaningful values.
         with contextlib.suppress(mx.MXNetError):
@@ -47,14 +47,12 @@ def same_draws_afterwards() -> Iterator[None]:
 
 
 class _Probe:
-    def __init__(self, graph: Graph, number: int, call: Call) -> None:
+    def __init__(self, graph: Graph, call: Call) -> None:
         self._call, self._ctx, self._random = call, graph.ctx, np.random.RandomState(0)
-        sources, count = inputs_of(call.node), len(graph.nodes)
+        sources = inputs_of(call.node)
         self._names = [f"input{place}" for place in range(len(sources))]
         self._types = {name: graph.types[source] for name, source in zip(self._names, sources)}
-        alone = {**call.node, "inputs": [[count + place, 0, 0] for place in range(len(sources))]}
-        added = [*map(variable, self._names), alone]
-        self._symbol = graph.network.build([(count + len(sources), call.index)], added=added)
+        self._symbol = alone(call.node, self._names, call.index)
         # Positive, and as an index 0 or 1.
         self._inputs = []
         for shape, rows in zip(call.shapes, call.rows):

@@ -59,9 +59,8 @@ class Graph:
         """Every array's shape, or None if the same weights can't take this many rows."""
         if rows not in self._other_sizes:
             network, edits = self.network, self.edits_for(rows)
-            internals = network.build(network.entries, edits) if edits else network.internals
             try:
-                shapes = self._infer(internals, with_rows(self.descs, rows))
+                shapes = self._infer(network.edited(edits), with_rows(self.descs, rows))
                 alike = all(shapes[network.variables[n], 0] == s for n, s in self.weights.items())
                 self._other_sizes[rows] = shapes if alike else None
             except mx.MXNetError:
@@ -103,9 +102,8 @@ class Graph:
         computed = [e for e in self.shapes if self.nodes[e[0]]["name"] not in self.weights]
         return sum(math.prod(self.shapes[entry]) for entry in computed)
 
-    def _infer(self, internals: mx.sym.Symbol, descs: Sequence[DataDesc]) -> Shapes:
-        shapes = internals.infer_shape_partial(**self._known, **{d.name: d.shape for d in descs})[1]
-        return {entry: tuple(shape or ()) for entry, shape in zip(self.network.entries, shapes)}
+    def _infer(self, network: Network, descs: Sequence[DataDesc]) -> Shapes:
+        return network.infer({**self._known, **{desc.name: desc.shape for desc in descs}})
 
     def _first_that_fits(
         self, descs: Sequence[DataDesc], sizes: Sequence[int]
@@ -121,7 +119,7 @@ class Graph:
                 tried = [resized(d, d.shape[:-1]) if d.name in flat else d for d in descs]
                 tried = with_rows(tried, rows)
                 try:
-                    return tried, self._infer(self.network.internals, tried)
+                    return tried, self._infer(self.network, tried)
                 except mx.MXNetError as error:
                     errors.append(str(error).strip().splitlines()[-1])
         given = {d.name: d.shape for d in descs}

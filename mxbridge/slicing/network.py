@@ -6,10 +6,13 @@ import ast
 import functools
 import inspect
 import json
+import math
 import re
 from typing import Any, Dict, Iterable, Mapping, Sequence, Tuple
 
 import mxnet as mx
+
+from .shapes import Shape
 
 Node = Dict[str, Any]
 #: One array of a graph: a node's number, and which of its outputs.
@@ -72,6 +75,22 @@ class Network:
         }
         return mx.sym.load_json(json.dumps(graph))
 
+    def edited(self, edits: Mapping[int, Node]) -> Network:
+        """With nodes replaced by others that read the same, so that all keep their numbers."""
+        return Network(self.build(self.outputs, edits)) if edits else self
+
+    def infer(self, given: Mapping[str, Shape]) -> dict[Entry, Shape]:
+        """The shape of each of ``entries``, or an MXNetError if the nodes can't take these."""
+        found = self.internals.infer_shape_partial(**given)[1]
+        shapes = {entry: tuple(shape or ()) for entry, shape in zip(self.entries, found)}
+        for number, node in enumerate(self.nodes):
+            # MXNet leaves this unchecked, and then writes past the end of the output.
+            if node["op"] == "Reshape":
+                old, new = shapes[inputs_of(node)[0]], shapes[number, 0]
+                if old and new and 0 < math.prod(old) != math.prod(new) > 0:
+                    raise mx.MXNetError(f"{describe(node)} can't turn the shape {old} into {new}.")
+        return shapes
+
     def upstream(self, starts: Iterable[int], stops: Iterable[str] = ()) -> set[int]:
         """These nodes and all that they read, without going on through operators in ``stops``."""
         found, closed = set(starts), set(stops)
@@ -97,6 +116,13 @@ def with_attributes(node: Node, **values: Any) -> Node:
 
 def variable(name: str) -> Node:
     return {"op": "null", "name": name, "inputs": []}
+
+
+def alone(node: Node, names: Sequence[str], index: int = 0) -> mx.sym.Symbol:
+    """One output of a node, as a symbol on new variables."""
+    inputs = [[1 + place, 0, 0] for place in range(len(names))]
+    added = [*map(variable, names), {**node, "inputs": inputs}]
+    return Network(mx.sym.var("unused")).build([(1 + len(names), index)], added=added)
 
 
 def describe(node: Node) -> str:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Iterable, NamedTuple, Sequence
+from typing import Any, Iterable, Mapping, NamedTuple, Sequence
 
 import mxnet as mx
 
 from .graph import Graph
-from .network import Entry, Node, attribute, draws, inputs_of, variable, with_attributes
+from .network import Entry, Network, Node, attribute, draws, inputs_of, variable, with_attributes
 from .operators import FILLERS, LOSSES, NO_GRADIENT, SYNCHRONIZED, TABLE
 from .rules import MEAN, WHOLE
 from .shapes import Shape, with_rows
@@ -59,11 +59,15 @@ class Part:
         entries.update((name, entry) for entry, name in self.given.items())
         return {n: (e, fed.get(n) or self._shape(e, rows)) for n, e in entries.items()}
 
+    def shapes(self, rows: int) -> dict[str, Shape]:
+        """Of all its variables."""
+        weights = self.graph.weights
+        shapes = {name: weights[name] for name in self.variables if name in weights}
+        return {**shapes, **{name: shape for name, (_, shape) in self.inputs(rows).items()}}
+
     def accepts(self, rows: int) -> bool:
-        shapes = {name: shape for name, (_, shape) in self.inputs(rows).items()}
-        shapes.update((n, s) for n, s in self.graph.weights.items() if n in self.variables)
         try:
-            self.symbol(rows, 1, False).infer_shape_partial(**shapes)
+            Network(self.symbol(rows, 1, False)).infer(self.shapes(rows))
         except mx.MXNetError:
             return False
         return True
@@ -107,8 +111,19 @@ class Part:
 class Views:
     """What has been worked out about one graph, each thing when it is first needed."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, requests: Mapping[str, str]) -> None:
+        self.graph, self._requests = graph, requests
+
+    @functools.cached_property
+    def learning(self) -> set[int]:
+        """The nodes whose gradient would reach something that asks for one."""
+        found: set[int] = set()
+        for number, node in enumerate(self.graph.nodes):
+            asks = node["op"] == "null" and self._requests.get(node["name"], "null") != "null"
+            passes = node["op"] not in NO_GRADIENT and any(e[0] in found for e in node["inputs"])
+            if asks or passes:
+                found.add(number)
+        return found
 
     @functools.cached_property
     def by_shape(self) -> Trace:
@@ -153,7 +168,8 @@ class Program:
 
         read = _read_by(nodes, whole)
         crossing = [e for e in read if e[0] not in whole and nodes[e[0]]["op"] != "null"]
-        learning = _read_by(nodes, self._passing_gradients(whole, last))
+        reached = _read_by(nodes, self._passing_gradients(whole, last))
+        learning = [entry for entry in reached if entry[0] in views.learning]
         floats = {entry for entry in learning if self.graph.types[entry].kind == "f"}
         crossing.sort(key=lambda entry: entry not in floats)
         given = {entry: f"from_trunk{place}" for place, entry in enumerate(crossing)}
@@ -184,10 +200,10 @@ class Program:
 
 
 class Programs:
-    """The ways to run one graph."""
+    """The ways to run one graph, whose arguments have these values of ``grad_req``."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.views = graph, Views(graph)
+    def __init__(self, graph: Graph, requests: Mapping[str, str]) -> None:
+        self.graph, self.views = graph, Views(graph, requests)
         self.whole = Program(self.views)
         self._cuts: dict[bool, Program] = {}
 

@@ -15,7 +15,7 @@ from typing import Any, Callable, Iterable, NamedTuple, Optional, Union
 import mxnet as mx
 
 from ..batch.arrays import with_length
-from .network import Node, attribute
+from .network import Network, Node, alone, attribute
 from .shapes import Shape
 
 # How a batch's value follows from its slices' values: side by side, as their sum, as their mean
@@ -180,13 +180,9 @@ def _one_more_row(shape: Shape, rows: Rows | None, size: int) -> Shape:
 @functools.lru_cache(maxsize=1024)
 def _output_shape(op: str, attributes: str, *shapes: Shape) -> Shape | None:
     names = [f"input{place}" for place in range(len(shapes))]
-    nodes: list[Node] = [{"op": "null", "name": name, "inputs": []} for name in names]
-    inputs = [[place, 0, 0] for place in range(len(shapes))]
-    nodes.append({"op": op, "name": "alone", "attrs": json.loads(attributes), "inputs": inputs})
-    graph = {"nodes": nodes, "arg_nodes": list(range(len(names))), "heads": [[len(names), 0, 0]]}
-    symbol = mx.sym.load_json(json.dumps({**graph, "attrs": {"mxnet_version": ["int", 10600]}}))
+    node = {"op": op, "name": "alone", "attrs": json.loads(attributes)}
     try:
-        return tuple(symbol.infer_shape_partial(**dict(zip(names, shapes)))[1][0])
+        return Network(alone(node, names)).infer(dict(zip(names, shapes)))[len(names), 0]
     except mx.MXNetError:
         return None
 

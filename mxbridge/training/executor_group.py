@@ -184,6 +184,8 @@ class SlicedGroup(DataParallelExecutorGroup):
         self._step = Step(binding, inputs, case.facts, is_train, job.salt)
         if not waits:
             self._step.forward()
+        if not is_train:
+            job.budget.after_pass(is_train=False)
 
     def _states_for(self, binding: Binding) -> dict[str, NDArray]:
         """A copy of the states as a batch's input. A larger batch starts from zeros."""
@@ -211,6 +213,7 @@ class SlicedGroup(DataParallelExecutorGroup):
             self.job.before_backward(case.binding, case.facts.rows)
         self.job.budget.use(case.binding, case.cost)
         step.backward([out_grads] if isinstance(out_grads, NDArray) else out_grads or ())
+        self.job.budget.after_pass(is_train=True)
 
     def _last(self) -> tuple[Case, Step]:
         if self._case is None or self._step is None:

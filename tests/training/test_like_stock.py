@@ -1,0 +1,214 @@
+"""The same user code gives the same weights, outputs, metrics and calls on stock and on ours."""
+
+import functools
+import random
+
+import numpy as np
+import pytest
+from device_support import S, assert_close, classifier, devices, fit, loader, mx, table
+from legacy_programs import PROGRAMS, STOCK, Logged, language_model, scores, train, watched
+from support import run
+
+import mxbridge
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def ours(**keywords):
+    def subclass(kind):
+        return type(
+            kind.__name__, (kind,), {"__init__": functools.partialmethod(kind.__init__, **keywords)}
+        )
+
+    return type(STOCK)(subclass(mxbridge.Module), subclass(mxbridge.BucketingModule))
+
+
+def outcome(program, classes, count):
+    for generator in random, np.random, mx.random:
+        generator.seed(0)
+    calls = []
+    return plain(program(classes, devices("cpu", count), calls)), calls
+
+
+def plain(value):
+    if isinstance(value, dict):
+        return [[key, plain(value[key])] for key in sorted(value)]
+    if isinstance(value, (list, tuple)):
+        return list(map(plain, value))
+    return value.asnumpy() if hasattr(value, "asnumpy") else value
+
+
+def assert_alike(found, expected):
+    if isinstance(expected, list):
+        assert len(found) == len(expected)
+        for pair in zip(found, expected):
+            assert_alike(*pair)
+    elif isinstance(expected, (float, np.ndarray, np.floating)):
+        assert_close(found, expected)
+    else:
+        assert found == expected
+
+
+def assert_as_stock(program, count, **keywords):
+    (expected, their_calls), (found, calls) = (
+        outcome(program, each, count) for each in (STOCK, ours(**keywords))
+    )
+    assert_alike(found, expected)
+    if "train.iter" in calls:
+        assert calls.pop(calls.index("train.iter") - 1) == "train.reset"
+    assert calls == their_calls
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize(
+    ("count", "keywords"),
+    [
+        (1, {}),
+        (2, {"loss_scope": "device"}),
+        (2, {"loss_scope": "device", "micro_batch": 3, "recompute": True}),
+    ],
+    ids=["one", "two", "sliced"],
+)
+def test_a_legacy_program_gives_stocks_results(name, count, keywords):
+    assert_as_stock(PROGRAMS[name], count, **keywords)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["gan", "bucketed_lstm", "detector", "miner", "sparse_weights", "changing_shapes"]
+)
+def test_a_memory_limit_changes_none_of_them(name):
+    assert_as_stock(PROGRAMS[name], 2, loss_scope="device", memory_limit="1MiB", micro_batch=2)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_monitors_and_hooks_see_the_executors_that_run(count):
+    assert_as_stock(watched, count)
+
+
+def test_a_hook_sees_every_slice():
+    module, rows = fit(classifier(), [table(8)], None, 1, micro_batch=3), []
+
+    def hook(name, handle):
+        if name == b"fc2_output":
+            rows.append(mx.nd.NDArray(mx.base.NDArrayHandle(handle), writable=False).shape[0])
+
+    module._exec_group.execs[0].set_monitor_callback(hook)
+    module.predict([table(8)])
+    assert rows == [3, 3, 2]
+
+
+def test_a_shuffled_iterator_draws_stocks_orders():
+    def program(mod, ctx, calls):
+        return train(
+            mod.Module(classifier(), context=ctx), mx.io.NDArrayIter(*table(24), 8, shuffle=True)
+        )
+
+    assert_as_stock(program, 2)
+
+
+def test_fit_starts_again_after_a_score_and_refuses_one_in_mid_epoch():
+    module, source, steps = fit(classifier(), [table(8)], None), Logged("train", []), []
+    module.score(source, "acc", num_batch=1)
+    module.fit(source, num_epoch=1, batch_end_callback=steps.append)
+    assert len(steps) == 3
+    with pytest.raises(RuntimeError, match="read by something else"):
+        module.fit(source, num_epoch=1, batch_end_callback=lambda _: module.score(source, "acc"))
+
+
+def test_sparse_weights_reach_every_device_without_a_row_function():
+    weight = S.var("w_weight", stype="row_sparse", shape=(4, 2))
+    symbol = S.MakeLoss(S.square(S.sparse.dot(S.var("data", stype="csr"), weight)))
+    rows, options = [mx.nd.array(table(8)[0]).tostype("csr")] * 5, {"initializer": mx.init.One()}
+    one, two = (fit(symbol, rows, None, 1, options, context=devices("cpu", n)) for n in (1, 2))
+    assert_close(one.get_params()[0]["w_weight"], two.get_params()[0]["w_weight"])
+
+
+def mean_error(label, prediction):
+    return float(np.abs(label.ravel() - prediction.ravel()).mean())
+
+
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("source", [loader, mx.io.NDArrayIter])
+def test_a_metric_that_averages_by_batch_weighs_each_row_alike(count, source):
+    x, y = table(101)
+    line = S.LinearRegressionOutput(S.FullyConnected(S.var("data"), num_hidden=1), name="softmax")
+    module = fit(
+        line, [(x[:50], y[:50])], None, 1, {"eval_metric": "mse"}, context=devices("cpu", count)
+    )
+    y[-1] = 100
+    errors = module.predict(x).asnumpy().ravel() - y
+    found = module.score(source(x, y, 50), ["mse", "mae", mean_error])
+    assert_close([value for _, value in found], [(errors**2).mean(), *[np.abs(errors).mean()] * 2])
+
+
+@pytest.mark.parametrize(("count", "last"), [(1, 1), (1, 2), (4, 4), (4, 8), (4, 1)])
+def test_a_short_last_batch_leaves_the_moving_variance_as_good_as_stocks(count, last):
+    x, y = table(20 * 128 + last, (16,))
+    symbol = S.SoftmaxOutput(scores(S.BatchNorm(S.var("data"), name="bn")), name="softmax")
+    modules = [
+        kind(symbol, context=devices("cpu", count)) for kind in (mxbridge.Module, mx.mod.Module)
+    ]
+    found, stock = (
+        train(each, mx.io.NDArrayIter(x, y, 128), num_epoch=1)[1]["bn_moving_var"]
+        for each in modules
+    )
+    assert abs(found.mean().asscalar() / stock.mean().asscalar() - 1) < 0.015
+
+
+@pytest.mark.parametrize("count", [1, 4])
+def test_buckets_from_a_loader_train_each_row_once(count):
+    lengths = [2] * 7 + [5] * 9
+    samples = [(words := np.random.randint(1, 9, n).astype("f4"), words[::-1]) for n in lengths]
+    sampler = mxbridge.BucketSampler(lengths, 6, buckets=[2, 5])
+    source = mx.gluon.data.DataLoader(mx.gluon.data.SimpleDataset(samples), batch_sampler=sampler)
+    keywords = {"context": devices("cpu", count), "micro_batch": 2, "loss_scope": "batch"}
+    results = []
+    for kind, options in (mx.mod.BucketingModule, {}), (mxbridge.BucketingModule, keywords):
+        mx.random.seed(0)
+        module, metric = kind(language_model, 5, **options), mx.metric.Perplexity(0)
+        batches = source if options else mxbridge.DataLoaderIter(source, last_batch="keep")
+        results.append(
+            plain([train(module, batches, eval_metric=metric), module.score(batches, metric)])
+        )
+        assert metric.num_inst == sum(lengths)
+    assert_alike(*results)
+
+
+def test_a_bucketing_checkpoint_loads_with_the_keywords(tmp_path):
+    sentences = [[1, 2, 3]] * 4 + [[4, 5]] * 4
+    source = mx.rnn.BucketSentenceIter(sentences, 4, buckets=[2, 3], invalid_label=0)
+    stock = mx.mod.BucketingModule(language_model, 3)
+    train(stock, source, eval_metric="loss")
+    stock.save_checkpoint(str(tmp_path / "lm"), 1)
+    module = mxbridge.BucketingModule.load(
+        str(tmp_path / "lm"), 1, language_model, 3, micro_batch=1
+    )
+    module.bind(source.provide_data, source.provide_label, for_training=False)
+    scored = [each.score(source, mx.metric.Perplexity(0))[0][1] for each in (module, stock)]
+    assert_close(*scored)
+    assert module._curr_module._exec_group.execs[0].arg_dict["data"].shape[0] == 1
+
+
+SYNCHRONIZED = """
+import numpy as np, mxnet as mx
+net = mx.sym.contrib.SyncBatchNorm(mx.sym.var("data"), ndev=2, key="bn", name="bn")
+net = mx.sym.SoftmaxOutput(mx.sym.FullyConnected(net, num_hidden=2, name="fc"), name="softmax")
+x, y = np.random.RandomState(0).rand(17, 3, 2, 2), np.arange(17) % 2
+
+def weights(kind, rows, **options):
+    mx.random.seed(0)
+    module = kind(net, context=[mx.cpu(0), mx.cpu(1)], **options)
+    module.fit(mx.io.NDArrayIter(x[:rows], y[:rows], 8), num_epoch=2)
+    return module.get_params()[0]["fc_weight"].asnumpy()
+
+np.testing.assert_allclose(weights(mxbridge.Module, 16), weights(mx.mod.Module, 16), atol=1e-6)
+for options in {}, {"micro_batch": 3}:
+    assert np.isfinite(weights(mxbridge.Module, 17, **options)).all()
+"""
+
+
+@pytest.mark.slow
+def test_sync_batch_norm_gives_stocks_weights_and_never_leaves_a_device_waiting(tmp_path):
+    done = run(tmp_path, SYNCHRONIZED)
+    assert done.returncode == 0, done.stderr
