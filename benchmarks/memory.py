@@ -2,16 +2,17 @@
 
     python benchmarks/memory.py
 
-Prints the table of docs/memory.rst. It runs on the last GPU if there is one, else on ``cpu(1)``.
+It runs on the last GPU if there is one, else on ``cpu(1)``.
 """
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import json
 import os
 import tempfile
-from typing import Callable
+from typing import Callable, Iterator
 
 import numpy as np
 from timing import race, speedup
@@ -28,6 +29,17 @@ GPUS = [mx.gpu(i) for i in range(mx.context.num_gpus())]
 DEVICE = GPUS[-1] if GPUS else mx.cpu(1)
 DEVICES = [DEVICE, *GPUS[:-1]] if GPUS else [DEVICE] + [mx.cpu(0)] * 3
 Job = Callable[[], object]
+
+
+@contextlib.contextmanager
+def profiling() -> Iterator[None]:
+    """Set the profiler up for :func:`peak`."""
+    with tempfile.TemporaryDirectory() as folder:
+        quiet = {"profile_symbolic": False, "profile_imperative": False, "profile_api": False}
+        path = os.path.join(folder, "profile.json")
+        mx.profiler.set_config(filename=path, profile_memory=True, aggregate_stats=True, **quiet)
+        yield
+        mx.profiler.dump()
 
 
 def peak(make: Callable[[], Job]) -> float:
@@ -173,17 +185,13 @@ def main() -> None:
 
     rule = "=" * 40 + " =========" * 2 + " ===========" * 2
     print(rule, f"{'Job':40} Stock MiB  Ours MiB Peak ratio  Speed ratio", rule, sep="\n")
-    with tempfile.TemporaryDirectory() as folder:
-        quiet = {"profile_symbolic": False, "profile_imperative": False, "profile_api": False}
-        path = os.path.join(folder, "profile.json")
-        mx.profiler.set_config(filename=path, profile_memory=True, aggregate_stats=True, **quiet)
+    with profiling():
         for title, make in cases.items():
             stock, ours = (peak(lambda: make(mine)) for mine in (False, True))  # noqa: B023
             speed = speedup(race({"stock": make(False), "ours": make(True)}, 7), "ours", "stock")
             gc.collect()
             mx.nd.waitall()
             print(f"{title:40} {stock:9.1f} {ours:9.1f} {ours / stock:11.2f} {speed:11.2f}")
-        mx.profiler.dump()
     print(rule)
 
 

@@ -32,4 +32,5 @@ def test_the_arithmetic_needs_no_mxnet(graph, module):
 
 
 def test_ctypes_has_one_home(graph):
-    assert graph.find_modules_that_directly_import("ctypes") == {"mxbridge.batch.host"}
+    users = graph.find_modules_that_directly_import("ctypes")
+    assert {name.rpartition(".")[0] for name in users} == {"mxbridge.batch"}

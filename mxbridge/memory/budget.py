@@ -34,6 +34,8 @@ class Budget:
         self.updates = Updates()
         #: What trials have left on each GPU for good.
         self.kept: dict[mx.Context, int] = {}
+        #: The slice sizes that trials have led to. A resumed job is given those that it had.
+        self.slices: dict[str, list[int]] = {}
         self.current: Binding | None = None
         #: The bindings that may hold executors, least recently used first, each with its cost.
         self._resident: OrderedDict[Binding, float] = OrderedDict()

@@ -101,7 +101,7 @@ class Forecast:
         held = [a for own in self.model.replicas if own.ctx == ctx for a in own.states.values()]
         states = sum(gpu.taken(array.size * array.dtype().itemsize, ctx) for array in held)
         whole = self.programs.whole.trunk
-        scratch = self.workspace + gpu.RANDOM_STATES * bool(whole and whole.draws)
+        scratch = self.workspace + gpu.SUNDRIES + gpu.RANDOM_STATES * bool(whole and whole.draws)
         costs = self.updates.costs(updated, self.devices, ctx)
         return Need(ctx, 0, weights, gradients, *costs, states, scratch * gpu.is_gpu(ctx))
 

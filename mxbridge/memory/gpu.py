@@ -12,6 +12,8 @@ from ..slicing.network import Network, attribute, inputs_of, with_attributes
 _PAGE, _LARGE = 4 << 10, 2 << 20
 #: Allowed for the generators' states, which a trial must not touch.
 RANDOM_STATES = 4 << 20
+#: Allowed for small arrays that no trial makes, such as a metric's.
+SUNDRIES = 2 << 20
 # The modes in which each operator keeps to its workspace attribute.
 _HONOURING = {"Convolution": ("off", "fastest"), "Deconvolution": ("limited_workspace",)}
 

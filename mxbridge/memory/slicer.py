@@ -166,7 +166,7 @@ class Slicer:
             if plan.forecast and not fit:
                 layout = plan.forecast.smallest(shares, options.scope)
             else:
-                most = sizes_for(fit, shares, options.most) if fit else plan.most
+                most = self._slice_rows(plan, fit, shares) if fit else plan.most
                 layout = lay_out(plan.programs, shares, most, options.scope)
             if fit:
                 cost = max(
@@ -178,6 +178,18 @@ class Slicer:
             tune = tuning(recomputes, plan.forecast.workspace if plan.forecast else 0)
             plan.bindings[key] = Binding(layout, self.model.replicas, tune, recomputes), cost
         return plan.bindings[key]
+
+    def _slice_rows(self, plan: Plan, fit: Fit, shares: Shares) -> list[int]:
+        graph, updates = plan.programs.graph, self.budget.updates
+        sizes = sizes_for(fit, shares, self.options.most)
+        if updates.optimizer is None:
+            return sizes
+        shapes = [(desc.name, desc.shape) for desc in with_rows(graph.descs, 1)]
+        key = repr((shapes, len(graph.nodes), *shares, self._training))
+        earlier = self.budget.slices.get(key, sizes)
+        fits = all(size <= most for size, most in zip(earlier, fit.largest))
+        self.budget.slices[key] = earlier if fits else sizes
+        return self.budget.slices[key]
 
     def _update(self, forecast: Forecast) -> None:
         self.budget.clear()

@@ -17,7 +17,7 @@ from mxnet.ndarray import NDArray
 from ..batch import arrays
 from ..slicing.binding import Binding, Runner, Tune
 from ..slicing.custom import same_draws_afterwards
-from ..slicing.gradients import like
+from ..slicing.gradients import Gradients, like
 from ..slicing.graph import Graph
 from ..slicing.joining import cut
 from ..slicing.layout import Layout, Shares, Slice
@@ -47,6 +47,8 @@ class Model:
     requests: Mapping[str, str]
     replicas: Sequence[Replica] = ()
     batch: Mapping[str, NDArray] = field(default_factory=dict)
+    #: The gradients may hold something, which a trial must put back.
+    in_use: bool = True
 
 
 class Trial:
@@ -64,7 +66,8 @@ class Trial:
         if own is None or not gpu.is_gpu(ctx):
             yield _stand_in(graph, model, ctx)
             return
-        changed = [*own.gradients.values(), *(own.weights[n] for n in graph.network.auxiliary)]
+        changed = [own.weights[name] for name in graph.network.auxiliary]
+        changed += own.gradients.values() if model.in_use else ()
         saved = [array.copyto(mx.cpu()) for array in changed]
         try:
             with same_draws_afterwards():
@@ -72,6 +75,8 @@ class Trial:
         finally:
             for old, array in zip(saved, changed):
                 old.copyto(array)
+            if not model.in_use:
+                Gradients(own.gradients.values()).zero()
 
     def read(self, meter: Meter, replica: Replica, rows: int, room: float) -> Reading:
         """What can't be within ``room`` bytes even by the static plan is not run."""

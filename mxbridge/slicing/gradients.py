@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import collections
+import functools
 from typing import Iterable, Iterator, Sequence
 
 import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
+from ..batch.prepared import PreparedCall
 from .network import Node
 
 # Many operators (clip, mean, gemm2...) ignore grad_req="add", or add garbage, without a word.
@@ -35,15 +37,22 @@ class Gradients:
         self.arrays = [array.as_nd_ndarray() for array in arrays]
         self._groups: dict[object, list[int]] = collections.defaultdict(list)
         self._others = []
+        self._terms: Sequence[NDArray] = ()
+        self._calls: list[PreparedCall] = []
         for place, array in enumerate(self.arrays):
             if array.stype == "default" and np.dtype(array.dtype).kind == "f":
                 self._groups[array.context, array.dtype].append(place)
             else:
                 self._others.append(place)
 
+    @functools.cached_property
+    def _zeroing(self) -> list[PreparedCall]:
+        groups = [[self.arrays[place] for place in places] for places in self._groups.values()]
+        return [PreparedCall("reset_arrays", each, [], num_arrays=len(each)) for each in groups]
+
     def zero(self) -> None:
-        for places in self._groups.values():
-            mx.nd.reset_arrays(*(self.arrays[place] for place in places), num_arrays=len(places))
+        for call in self._zeroing:
+            call()
         for place in self._others:
             # Assignment fails on sparse arrays.
             mx.nd.zeros_like(self.arrays[place], out=self.arrays[place])
@@ -54,15 +63,20 @@ class Gradients:
             self.arrays[places[0]].wait_to_read()
 
     def add(self, terms: Sequence[NDArray]) -> None:
-        """Add to each array the term in its place."""
-        for places in self._chunks():
-            sums, count = [self.arrays[place] for place in places], len(places)
-            pairs = [each for place in places for each in (self.arrays[place], terms[place])]
-            # A step of SGD at a rate of -1 is a sum, and no other operator adds many arrays.
-            rates = {"lrs": (-1,) * count, "wds": (0,) * count}
-            mx.nd.multi_sgd_update(*pairs, **rates, num_weights=count, out=sums)
+        """Add to each array the term in its place. The same list again costs little."""
+        if terms is not self._terms:
+            self._terms, self._calls = terms, [self._adding(p, terms) for p in self._chunks()]
+        for call in self._calls:
+            call()
         for place in self._others:
             (self.arrays[place] + terms[place]).copyto(self.arrays[place])
+
+    def _adding(self, places: list[int], terms: Sequence[NDArray]) -> PreparedCall:
+        sums, count = [self.arrays[place] for place in places], len(places)
+        pairs = [each for place in places for each in (self.arrays[place], terms[place])]
+        # A step of SGD at a rate of -1 is a sum, and no other operator adds many arrays.
+        rates = {"lrs": (-1,) * count, "wds": (0,) * count}
+        return PreparedCall("multi_sgd_update", pairs, sums, **rates, num_weights=count)
 
     def _chunks(self) -> Iterator[list[int]]:
         for places in self._groups.values():

@@ -90,7 +90,9 @@ class SlicedGroup(DataParallelExecutorGroup):
         self.replicas += allocation.allocate(self, graph, counts, options.limited)
         for ctx in self.contexts if planned else ():
             gpu.empty_pool(ctx)
+        self.slicer.model.in_use = False
         self.check_memory()
+        self.slicer.model.in_use = True
 
     def _describe(self, data: list[DataDesc], labels: list[DataDesc]) -> None:
         self.data_shapes, self.label_shapes = data, labels or None

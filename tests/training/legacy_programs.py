@@ -58,7 +58,7 @@ class Logged(mx.io.DataIter):
 
 def scores(data=None):
     hidden = S.FullyConnected(S.var("data") if data is None else data, num_hidden=6, name="fc1")
-    return S.FullyConnected(S.tanh(hidden), num_hidden=3, name="fc2")
+    return S.FullyConnected(S.tanh(hidden, name="tanh"), num_hidden=3, name="fc2")
 
 
 def classifier(**options):
