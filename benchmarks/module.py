@@ -34,7 +34,7 @@ def ready(
     module.bind([("data", batch.data[0].shape)], [("label", batch.label[0].shape)])
     mx.random.seed(0)
     module.init_params(mx.init.Xavier())
-    module.init_optimizer(optimizer_params={"learning_rate": 0.1, "rescale_grad": 1})
+    module.init_optimizer(optimizer_params={"learning_rate": 0.01, "rescale_grad": 1})
     return module
 
 

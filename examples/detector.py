@@ -85,9 +85,9 @@ def main() -> None:
         initializer=mx.init.MSRAPrelu(),
         optimizer="adam",
         optimizer_params={"learning_rate": 0.005, "rescale_grad": 1.0},
-        num_epoch=8,
+        num_epoch=5,
     )
-    print(f"Anchors classified right: {module.score(batches, AnchorAccuracy(''))[0][1]:.1%}")
+    print(f"Anchor accuracy {module.score(batches, AnchorAccuracy(''))[0][1]:.1%}")
 
 
 if __name__ == "__main__":

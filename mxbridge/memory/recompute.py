@@ -18,6 +18,7 @@ import mxnet.runtime
 import numpy as np
 
 from ..slicing.network import RECOMPUTED, Node, draws, to_json
+from .layouts import with_plain_layouts
 
 # The gradients of these don't read their inputs. An omission costs memory, never correctness.
 _FORGETFUL = re.compile(
@@ -48,7 +49,7 @@ def recompute(symbol: mx.sym.Symbol, **shapes: Sequence[int]) -> mx.sym.Symbol:
 
 
 def mark(symbol: mx.sym.Symbol, shapes: Mapping[str, Sequence[int]]) -> mx.sym.Symbol:
-    graph = json.loads(to_json(symbol))
+    graph = json.loads(to_json(with_plain_layouts(symbol)))
     nodes: list[Node] = graph["nodes"]
     sizes = _output_sizes(graph, shapes)
     states = set(symbol.list_auxiliary_states())

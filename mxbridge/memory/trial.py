@@ -25,6 +25,7 @@ from ..slicing.network import Network, attribute, draws, with_attributes
 from ..slicing.parts import Part, Program
 from ..slicing.replica import Replica
 from ..slicing.shapes import Shape
+from ..slicing.statistics import Statistics
 from . import gpu
 from .meters import Meter
 
@@ -66,15 +67,15 @@ class Trial:
         if own is None or not gpu.is_gpu(ctx):
             yield _stand_in(graph, model, ctx)
             return
-        changed = [own.weights[name] for name in graph.network.auxiliary]
-        changed += own.gradients.values() if model.in_use else ()
-        saved = [array.copyto(mx.cpu()) for array in changed]
+        statistics = Statistics(own, graph.network.auxiliary)
+        saved = [(g, g.copyto(mx.cpu())) for g in own.gradients.values() if model.in_use]
         try:
             with same_draws_afterwards():
                 yield Replica(ctx, own.requests, own.weights, own.gradients)
         finally:
-            for old, array in zip(saved, changed):
-                old.copyto(array)
+            statistics.settle()
+            for gradient, old in saved:
+                old.copyto(gradient)
             if not model.in_use:
                 Gradients(own.gradients.values()).zero()
 

@@ -13,18 +13,25 @@ from .parts import Part
 from .replica import Replica
 
 
+def on_host(state: mx.nd.NDArray) -> mx.nd.NDArray:
+    """A copy of an auxiliary state, after all the passes that are queued."""
+    # BatchNorm writes it in the backward pass, which to the engine is a read. Only a write waits.
+    state *= 1
+    return state.copyto(mx.cpu())
+
+
 class Statistics:
     """Auxiliary states as they are now, kept on the host."""
 
     def __init__(self, replica: Replica, names: Iterable[str], weight: float = 0) -> None:
         arrays = [replica.weights[name] for name in names]
-        self._saved, self._weight = [(array, array.copyto(mx.cpu())) for array in arrays], weight
+        self._saved, self._weight = [(array, on_host(array)) for array in arrays], weight
 
     def settle(self) -> None:
         """Keep the fraction ``weight`` of the change since then."""
         for array, old in self._saved:
             if self._weight:
-                old = old + (array.copyto(mx.cpu()) - old) * self._weight
+                old = old + (on_host(array) - old) * self._weight
             old.copyto(array)
 
 

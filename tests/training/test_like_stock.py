@@ -212,3 +212,14 @@ for options in {}, {"micro_batch": 3}:
 def test_sync_batch_norm_gives_stocks_weights_and_never_leaves_a_device_waiting(tmp_path):
     done = run(tmp_path, SYNCHRONIZED)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_short_last_batch_moves_the_statistics_alike_in_every_run():
+    symbol = S.SoftmaxOutput(scores(S.BatchNorm(S.var("data"), name="bn")), name="softmax")
+    x, y = table(10)
+    runs = [fit(symbol, mx.io.NDArrayIter(x, y, 8), None, 1) for _ in range(10)]
+    # Two rows have one degree of freedom, where eight have seven.
+    expected = 0.1 * x[:8].mean(axis=0)
+    expected += 0.1 / 7 * (x[8:].mean(axis=0) - expected)
+    for module in runs:
+        assert_close(module.get_params()[1]["bn_moving_mean"], expected)
