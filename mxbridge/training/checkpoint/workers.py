@@ -48,7 +48,7 @@ class Workers:
     @in_legacy_mode
     def vote(self, yes: bool) -> NDArray:
         """How many say yes. Nothing waits for the others until the array is read."""
-        return self._add_up("vote", mx.nd.full(1, int(yes), mx.cpu(), "int32"))
+        return self._add_up("vote", mx.nd.full(1, int(yes), mx.cpu()))
 
     def _add_up(self, name: str, array: NDArray) -> NDArray:
         raise NotImplementedError
@@ -58,7 +58,9 @@ class Workers:
         """A kvstore can only add arrays of fixed shapes, so each sends zeros around its bytes."""
 
         def add_up(name: str, values: np.ndarray) -> np.ndarray:
-            return self._add_up(name, mx.nd.array(values, mx.cpu(), values.dtype)).asnumpy()
+            # Servers take only floats, and float64 holds any 32 bits exactly.
+            total = self._add_up(name, mx.nd.array(values, mx.cpu(), "float64"))
+            return total.asnumpy().astype(values.dtype)
 
         sizes = np.zeros(self.count, "int64")
         sizes[self.rank] = len(message)
