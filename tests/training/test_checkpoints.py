@@ -75,6 +75,16 @@ def test_devices_slices_and_optimizers_resume_to_the_same_bits(tmp_path, options
     check_resumes(tmp_path, [(1, 2, crash), (2, 2, terminate)], **options)
 
 
+def test_slices_keep_their_sizes_when_new_trials_would_choose_others(tmp_path, monkeypatch):
+    options = {"module": {"memory_limit": "64MiB"}, "num_epoch": 1}
+    with monkeypatch.context() as patch:
+        patch.setattr("mxbridge.memory.slicer.sizes_for", lambda *_: [4])
+        unbroken = run(tmp_path / "a", **options)[0]
+        with pytest.raises(Crash):
+            run(tmp_path / "b", watch=at(0, 1, terminate), **options)
+    assert run(tmp_path / "b", **options)[0] == unbroken != run(tmp_path / "c", **options)[0]
+
+
 @pytest.mark.parametrize("optimizer", ["adam", "nadam"])
 def test_devices_that_each_run_the_optimizer_resume(tmp_path, monkeypatch, optimizer):
     monkeypatch.setenv("MXNET_UPDATE_ON_KVSTORE", "0")

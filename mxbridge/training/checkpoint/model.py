@@ -73,7 +73,7 @@ class Model:
         return {
             "devices": {name: [a.copyto(mx.cpu()) for a in each] for name, each in arrays.items()},
             "optimizer": attributes.read(optimizer_of(self._module), NOT_SAVED),
-            "slices": (self._limit(), getattr(self._module._job.budget, "slices", {})),
+            "slices": (self._limit(), self._module._job.budget.slices),
         }
 
     @in_legacy_mode
@@ -105,9 +105,10 @@ class Model:
         # A copy, since the steps that are run again would change what is restored after them.
         attributes.write(optimizer_of(module), copy.deepcopy(own["optimizer"]))
         load_counts(module, files[_STATES])
+        # BatchNorm's bits depend on the slices, and new trials might choose others.
         limit, slices = own["slices"]
-        if limit == self._limit() != "auto":
-            getattr(module._job.budget, "slices", {}).update(slices)
+        if limit == self._limit():
+            module._job.budget.slices.update(slices)
 
     def _on_devices(self) -> dict[str, list[NDArray]]:
         group = self._group
@@ -118,8 +119,8 @@ class Model:
         return bool(weight.stype == "row_sparse" and self._module._update_on_kvstore)
 
     def _limit(self) -> Any:
-        budget, options = self._module._job.budget, self._module._job.options
-        return "auto" if budget.asked == "auto" else (budget.limit, options.most, options.recompute)
+        options = self._module._job.options
+        return options.memory_limit, options.most, options.recompute
 
 
 def _all_equal(copies: list[NDArray]) -> bool:

@@ -40,6 +40,7 @@ class Run:
         #: The generators as they were before the batch that fit has read ahead, if it is to save.
         self._before_read: generators.States | None = None
         self._before_validation: generators.States | None = None
+        self._voted: Callable[[], bool] = lambda: False
         self._stopping = False
 
     def __enter__(self) -> Run:
@@ -110,12 +111,12 @@ class Run:
         batch = next(batches, None)
         if not record.batch:
             record.seed_mxnet(Moment.READ)
+        self._voted = self._vote()
         for number in itertools.count(record.batch + 1):
             if batch is None:
                 break
-            voted = self._vote()
             yield batch
-            record.batch, self._stopping = number, voted()
+            record.batch, self._stopping = number, self._voted()
             if record.has_caught_up():
                 record.restore_in_epoch()
             if self._is_due() or number % _SEED_EVERY == 0:
@@ -165,6 +166,8 @@ class Run:
             record.go_on()
         if self._is_due():
             record.seed_mxnet(Moment.CALLBACKS)
+        if not param.locals["end_of_batch"]:
+            self._voted = self._vote()
 
     def _after_epoch(self, callbacks: list[Any], *args: Any) -> None:
         if self.record.saved:

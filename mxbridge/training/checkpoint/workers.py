@@ -16,7 +16,8 @@ from ..stock import in_legacy_mode
 
 Result = TypeVar("Result")
 
-_BLOCK = 1 << 16
+#: Bytes in each round of a message.
+_BLOCK = 1 << 17
 #: The keys that each kvstore has been given. It takes each only once.
 _KEYS: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
@@ -58,16 +59,16 @@ class Workers:
         """A kvstore can only add arrays of fixed shapes, so each sends zeros around its bytes."""
 
         def add_up(name: str, values: np.ndarray) -> np.ndarray:
-            # Servers take only floats, and float64 holds any 32 bits exactly.
-            total = self._add_up(name, mx.nd.array(values, mx.cpu(), "float64"))
-            return total.asnumpy().astype(values.dtype)
+            # A server refuses integers, and gives back even float64 with float32's precision.
+            total = self._add_up(name, mx.nd.array(values.view("uint16"), mx.cpu(), "float32"))
+            return total.asnumpy().astype("uint16").view(values.dtype)
 
         sizes = np.zeros(self.count, "int64")
         sizes[self.rank] = len(message)
         edges = [0, *add_up("sizes", sizes).cumsum()]
-        joined = np.zeros(-(-edges[-1] // (4 * _BLOCK)) * 4 * _BLOCK, "uint8")
+        joined = np.zeros(-(-edges[-1] // _BLOCK) * _BLOCK, "uint8")
         joined[edges[self.rank] : edges[self.rank + 1]] = np.frombuffer(message, "uint8")
-        for block in joined.view("int32").reshape(-1, _BLOCK):
+        for block in joined.reshape(-1, _BLOCK):
             block[:] = add_up("block", block)
         return [joined[start:stop].tobytes() for start, stop in zip(edges, edges[1:])]
 
