@@ -93,7 +93,8 @@ def two_passes(name: str, symbol: mx.sym.Symbol, batch: mx.io.DataBatch) -> str:
     slower = 1 / speedup(race(jobs, 15), "ours", "stock")
     del modules, jobs
     most, least = (peak(lambda: steps(made(side), [batch] * 2)) for side in KINDS)  # noqa: B023
-    return f"{name:12} {most:9.0f} {least:8.1f} {most / least:11.1f} {slower:10.2f} {gap:10.0e} {planning:8.1f}"
+    memory = f"{most:9.0f} {least:8.1f} {most / least:11.1f}"
+    return f"{name:12} {memory} {slower:10.2f} {gap:10.0e} {planning:8.1f}"
 
 
 def main() -> None:

@@ -19,5 +19,5 @@ net = mx.sym.SoftmaxOutput(mx.sym.FullyConnected(hidden, num_hidden=2), name="so
 
 mx.random.seed(0)
 module = mx.mod.Module(net)
-module.fit(batches, optimizer="adam", optimizer_params={"learning_rate": 0.003}, num_epoch=8)
+module.fit(batches, optimizer="adam", optimizer_params={"learning_rate": 0.003}, num_epoch=5)
 print(f"Final accuracy {module.score(batches, 'acc')[0][1]:.1%}")

@@ -121,6 +121,73 @@ def planned(kind):
     return used
 
 
+@mx.operator.register("halve")
+class Halve(mx.operator.CustomOpProp):
+    def create_operator(self, ctx, shapes, dtypes):
+        class Operator(mx.operator.CustomOp):
+            def forward(self, is_train, req, in_data, out_data, aux):
+                self.assign(out_data[0], req[0], in_data[0] / 2)
+
+            def backward(self, req, out_grad, in_data, out_data, in_grad, aux):
+                self.assign(in_grad[0], req[0], out_grad[0] / 2)
+
+        return Operator()
+
+
+class Smoothed(mx.optimizer.Optimizer):
+    def create_state(self, index, weight):
+        return weight.zeros_like()
+
+    def update(self, index, weight, grad, state):
+        state[:] = 0.9 * state + self._get_lr(index) * grad.clip(-1, 1)
+        weight -= state
+
+
+def situations():
+    """Peak over limit: with a head, with the script's own classes, and around validation."""
+    S, ctx, used = mx.sym, mx.cpu(1), {}
+    features = network("convolutional")[0](S.var("data"))
+    heavy = S.var("data")
+    for _ in range(4):
+        heavy = S.Activation(S.Convolution(heavy, kernel=(3, 3), num_filter=256), "relu")
+    ignoring = {"normalization": "valid", "use_ignore": True}
+    jobs = {
+        "head": (features, ignoring, 250, (3, 16, 16), "adam", 2),
+        "own classes": (S.Custom(features, op_type="halve"), {}, 250, (3, 16, 16), Smoothed(), 2),
+        "large weights": (heavy.flatten(), {}, 60, (3, 9, 9), "sgd", 18),
+    }
+    with Profiler(ctx) as profiler:
+        for name, (scores, loss, rows, shape, optimizer, mib) in jobs.items():
+            symbol, data = S.SoftmaxOutput(scores, name="softmax", **loss), steps(rows, shape)
+
+            def train(symbol=symbol, data=data, optimizer=optimizer, limit=mib * MIB):
+                module = mxbridge.Module(symbol, context=ctx, memory_limit=limit)
+                module.fit(data, data, "loss", optimizer=optimizer, num_epoch=2)
+
+            used[name] = profiler.peak(train) / (mib * MIB)
+    return used
+
+
+def recomputing():
+    """Peak when recomputed over peak as it is, for residual nets written in three styles."""
+    S, ctx, ratios = mx.sym, mx.cpu(1), []
+    styles = [lambda x: S.Activation(x, "relu"), S.relu, lambda x: 0.3 * S.Activation(x, "relu")]
+    with Profiler(ctx) as profiler:
+        for activate in styles:
+            net = S.Convolution(S.var("data"), num_filter=16, kernel=(1, 1))
+            for _ in range(24):
+                branch = activate(S.BatchNorm(net))
+                net = net + S.Convolution(branch, num_filter=16, kernel=(3, 3), pad=(1, 1))
+            symbol = S.SoftmaxOutput(S.Pooling(net, global_pool=True).flatten(), name="softmax")
+
+            def train(recompute, symbol=symbol):
+                module = mxbridge.Module(symbol, context=ctx, recompute=recompute)
+                module.fit(steps(16, (3, 16, 16))[:2], num_epoch=1)
+
+            ratios.append(profiler.peak(train, True) / profiler.peak(train, False))
+    return ratios
+
+
 def capped(library, kind, spare_mib):
     """The weights after training at 128 KiB a row, with only so much memory to spare."""
     wide = mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=1 << 14, name="wide")

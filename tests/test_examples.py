@@ -37,3 +37,25 @@ def test_fashion_mnist_reaches_85_percent():
 @pytest.mark.slow
 def test_fashion_mnist_says_where_to_get_its_data(tmp_path):
     assert "apt-get install dataset-fashion-mnist" in run("fashion_mnist.py", tmp_path).stderr
+
+
+@pytest.mark.slow
+def test_the_detector_learns_in_a_tenth_of_the_memory():
+    done = run("detector.py")
+    assert accuracies(done)[0] > 85
+    whole, limit = map(int, re.search(r"need (\d+) MiB. The limit is (\d+)", done.stdout).groups())
+    assert whole >= 10 * limit
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's ulimit")
+def test_an_unedited_script_fails_under_a_cap_and_trains_with_the_launchers_flag():
+    def capped(*flags):
+        launch = [sys.executable, "-m", "mxbridge", *flags, EXAMPLES / "unedited.py"]
+        # Each thread takes address space, and their number follows the machine's cores.
+        env = {**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        command = ["sh", "-c", 'ulimit -v 2000000 && exec "$@"', "sh", *launch]
+        return subprocess.run(command, capture_output=True, text=True, env=env)
+
+    assert "Failed to allocate" in capped().stderr
+    assert accuracies(capped("--memory-limit", "auto"))[0] > 90

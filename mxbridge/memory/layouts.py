@@ -1,62 +1,79 @@
 """Keeps MKLDNN's layouts away from the operators that can't read them.
 
 Such an operator converts its inputs, and their gradients, into buffers of its own. Those are never
-shared, so recomputing would double them. A Reshape converts into the executor's shared memory.
+shared, so recomputing would double them. A transpose that moves no axis converts into the memory
+that the executor shares. A Reshape would not, since it works in place.
 """
 
 from __future__ import annotations
 
+from typing import Iterable
+
 import mxnet as mx
 import mxnet.runtime
 
-from ..slicing.network import Entry, Network, Node, inputs_of
+from ..slicing.network import Entry, Network, Node, attribute, inputs_of, with_attributes
 
-_MAKE_LAYOUTS = {"Convolution", "Deconvolution", "Pooling"}
-_PASS_THEM_ON = {
-    *("Activation", "BatchNorm", "Concat", "LRN", "LeakyReLU", "_copy", "add_n", "elemwise_add"),
-}
+_MAKE_LAYOUTS = {"Convolution", "Deconvolution"}
+_PASS_THEM_ON = {"Activation", "BatchNorm", "Concat", "LRN", "LeakyReLU", "Pooling"}
+_PASS_THEM_ON |= {"_copy", "add_n", "elemwise_add", "relu"}
 _UNDO_THEM = {"Flatten", "FullyConnected", "Reshape", "expand_dims", "transpose"}
 _READ_THEM = _MAKE_LAYOUTS | _PASS_THEM_ON | _UNDO_THEM
 
 
 def with_plain_layouts(symbol: mx.sym.Symbol) -> mx.sym.Symbol:
-    """The same results, with a Reshape wherever MKLDNN's operators meet others."""
+    """The same results, with a conversion wherever MKLDNN's operators meet others."""
     network = Network(symbol)
-    if network.operators.isdisjoint(_MAKE_LAYOUTS) or not mx.runtime.Features().is_enabled(
-        "MKLDNN"
-    ):
+    convolves = not network.operators.isdisjoint(_MAKE_LAYOUTS)
+    if not convolves or not mx.runtime.Features().is_enabled("MKLDNN"):
         return symbol
     nodes, edits = network.nodes, {}
-    added: list[Node] = []
+    links = [
+        (number, entry[0])
+        for number, node in enumerate(nodes)
+        for place, entry in enumerate(node["inputs"])
+        if _is_data(node, place)
+    ]
     # The nodes whose outputs, and those whose inputs' gradients, may have such a layout.
-    forward = _reached(nodes, [(n, e[0]) for n, node in enumerate(nodes) for e in node["inputs"]])
-    backward = _reached(
-        nodes, [(e[0], n) for n, node in enumerate(nodes) for e in node["inputs"]][::-1]
-    )
+    forward, backward = _reached(nodes, links), _reached(nodes, (x[::-1] for x in links[::-1]))
+    added: list[Node] = []
     plain: dict[Entry, list[int]] = {}
     for number, node in enumerate(nodes):
         inputs = list(node["inputs"])
         for place, entry in enumerate(inputs_of(node)):
-            source = nodes[entry[0]]
-            reads = entry[0] in forward and node["op"] not in _READ_THEM
-            gets = number in backward and source["op"] not in {*_READ_THEM, "null"}
-            if (reads or gets) and entry not in plain:
+            source, ndim = nodes[entry[0]], None
+            if node["op"] not in _READ_THEM:
+                ndim = forward.get(entry[0])
+            elif source["op"] not in {*_READ_THEM, "null"} and _is_data(node, place):
+                ndim = backward.get(number)
+            if ndim and entry not in plain:
                 plain[entry] = [len(nodes) + len(added), 0, 0]
-                group = {k: v for k, v in source.get("attrs", {}).items() if k == "__ctx_group__"}
-                name, attrs = f"{source['name']}_plain{len(added)}", {"shape": "(-2,)", **group}
-                added.append(
-                    {"op": "Reshape", "name": name, "attrs": attrs, "inputs": [inputs[place]]}
-                )
-            if reads or gets:
+                added.append(_conversion(source, inputs[place], ndim, len(added)))
+            if ndim:
                 inputs[place] = plain[entry]
         edits[number] = {**node, "inputs": inputs}
-    return network.build(network.outputs, edits, added) if added else symbol
+        if node["op"] == "relu" and (number in forward or number in backward):
+            # The same bits, from an operator that MKLDNN has.
+            edits[number] = with_attributes({**edits[number], "op": "Activation"}, act_type="relu")
+    return network.build(network.outputs, edits, added)
 
 
-def _reached(nodes: list[Node], links: list[tuple[int, int]]) -> set[int]:
-    """Those that make a layout, and those that pass one on along the ``(to, from)`` links."""
-    found = {number for number, node in enumerate(nodes) if node["op"] in _MAKE_LAYOUTS}
+def _reached(nodes: list[Node], links: Iterable[tuple[int, int]]) -> dict[int, int]:
+    """The number of axes of each node that makes a layout, or gets one by a ``(to, from)`` link."""
+    makers = [number for number, node in enumerate(nodes) if node["op"] in _MAKE_LAYOUTS]
+    found = {number: 2 + len(attribute(nodes[number], "kernel")) for number in makers}
     for target, source in links:
         if source in found and nodes[target]["op"] in _PASS_THEM_ON:
-            found.add(target)
+            found[target] = found[source]
     return found
+
+
+def _is_data(node: Node, place: int) -> bool:
+    """As opposed to a weight, which may have another number of axes."""
+    return not place or node["op"] in ("Concat", "add_n", "elemwise_add")
+
+
+def _conversion(source: Node, entry: list[int], ndim: int, count: int) -> Node:
+    group = {key: text for key, text in source.get("attrs", {}).items() if key == "__ctx_group__"}
+    name, attrs = f"{source['name']}_plain{count}", {"axes": str(tuple(range(ndim))), **group}
+    return {"op": "transpose", "name": name, "attrs": attrs, "inputs": [entry]}

@@ -13,11 +13,17 @@ from .parts import Part
 from .replica import Replica
 
 
-def on_host(state: mx.nd.NDArray) -> mx.nd.NDArray:
-    """A copy of an auxiliary state, after all the passes that are queued."""
-    # BatchNorm writes it in the backward pass, which to the engine is a read. Only a write waits.
+def after_queued_passes(state: mx.nd.NDArray) -> mx.nd.NDArray:
+    """BatchNorm writes its state in the backward pass, which to the engine is a read.
+
+    So a later read may come first, unless there is a write between them.
+    """
     state *= 1
-    return state.copyto(mx.cpu())
+    return state
+
+
+def _on_host(state: mx.nd.NDArray) -> mx.nd.NDArray:
+    return after_queued_passes(state).copyto(mx.cpu())
 
 
 class Statistics:
@@ -25,13 +31,13 @@ class Statistics:
 
     def __init__(self, replica: Replica, names: Iterable[str], weight: float = 0) -> None:
         arrays = [replica.weights[name] for name in names]
-        self._saved, self._weight = [(array, on_host(array)) for array in arrays], weight
+        self._saved, self._weight = [(array, _on_host(array)) for array in arrays], weight
 
     def settle(self) -> None:
         """Keep the fraction ``weight`` of the change since then."""
         for array, old in self._saved:
             if self._weight:
-                old = old + (on_host(array) - old) * self._weight
+                old = old + (_on_host(array) - old) * self._weight
             old.copyto(array)
 
 

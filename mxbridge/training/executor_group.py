@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import types
 from typing import Any, Callable, Sequence
 
@@ -19,6 +20,7 @@ from ..slicing.joining import add_zeros, concat, cut
 from ..slicing.network import Network
 from ..slicing.replica import Replica
 from ..slicing.shapes import as_descs, batch_axis, count_rows
+from ..slicing.statistics import after_queued_passes
 from ..slicing.step import Step
 from ..sources.data_batch import read_batch
 from . import allocation, metrics
@@ -156,6 +158,11 @@ class SlicedGroup(DataParallelExecutorGroup):
         if self._case and not self.for_training:
             # For prediction, MKLDNN's fused operators keep copies of the weights.
             self.job.budget.clear()
+
+    def get_params(self, arg_params: Any, aux_params: Any) -> None:
+        for state in itertools.chain.from_iterable(self.aux_arrays):
+            after_queued_passes(state)
+        super().get_params(arg_params, aux_params)
 
     def forward(self, data_batch: Any, is_train: bool | None = None) -> None:
         job, is_train = self.job, self.for_training if is_train is None else bool(is_train)

@@ -199,3 +199,79 @@ def test_a_script_stays_main_and_finds_itself_to_the_end(tmp_path):
     )
     command = [sys.executable, "-m", "mxbridge", "late.py"]
     assert subprocess.check_output(command, cwd=tmp_path, text=True) == "True True\n"
+
+
+SWAPPED = """
+import collections, json, time
+import numpy as np
+import mxnet as mx
+from mxnet.contrib.svrg_optimization.svrg_module import SVRGModule
+from mxnet.module import BucketingModule
+from mxnet.module.module import Module
+
+calls, rows = [], set()
+
+class Noted(mx.io.NDArrayIter):
+    def reset(self):
+        calls.append("reset")
+        super().reset()
+
+    def next(self):
+        calls.append("next")
+        return super().next()
+
+class Mine(Module):
+    def __init__(self, symbol):
+        super(Mine, self).__init__(symbol, context=[mx.cpu(0), mx.cpu(1)])
+
+    def update(self):
+        rows.add(len(self._exec_group.execs[0].arg_dict["data"]))
+        super().update()
+
+scores = mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=3, name="fc")
+net = mx.sym.SoftmaxOutput(scores, name="softmax", normalization="batch")
+source = Noted(np.random.RandomState(0).randn(21, 4), np.arange(21) % 3, 8)
+module = Mine(net)
+module.fit(source, source, num_epoch=2, initializer=mx.init.Zero())
+module.save_checkpoint("net", 1)
+assert type(Mine.load("net", 1)) is mx.mod.Module is mx.module.Module is Module
+assert isinstance({}, collections.Mapping) and time.clock() > 0
+print(json.dumps({
+    "ours": [hasattr(kind, "_new_job") for kind in (Mine, BucketingModule, SVRGModule)],
+    "rows": sorted(rows),
+    "calls": calls,
+    "numbers": [
+        *module.get_params()[0]["fc_weight"].asnumpy().ravel().tolist(),
+        module.score(source, "ce")[0][1],
+        *module.predict(source).asnumpy().ravel().tolist(),
+    ],
+}))
+"""
+
+
+@pytest.mark.slow
+def test_a_flag_gives_a_script_stocks_run_in_slices(tmp_path):
+    script = write(tmp_path / "old.py", SWAPPED)
+    runs = [run(*flags, script, cwd=tmp_path) for flags in ([], ["--micro-batch", "3"])]
+    assert [status for status, _, _ in runs] == [0, 0], runs
+    stock, ours = (json.loads(output) for _, output, _ in runs)
+    assert (stock["ours"], stock["rows"]) == ([False] * 3, [4])
+    assert (ours["ours"], ours["rows"]) == ([True] * 3, [3])
+    assert ours["calls"] == stock["calls"]
+    np.testing.assert_allclose(ours["numbers"], stock["numbers"], atol=1e-6)
+    said = [[line for line in errors.splitlines() if "mxbridge" in line] for _, _, errors in runs]
+    assert said == [[], ["mxbridge: each device runs its 4 rows in slices of 3"]]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--memory-limit", "lots", "a.py"], "such as '6GiB'"),
+        (["--micro-batch", "0", "a.py"], "positive number of rows"),
+        (["--micro-batch", "2"], "name the script"),
+    ],
+)
+def test_a_bad_flag_is_refused_before_the_script_starts(flags, message):
+    status, _, errors = run(*flags)
+    assert status == 2
+    assert message in errors

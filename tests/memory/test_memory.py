@@ -2,8 +2,22 @@
 
 import os
 
+import numpy as np
 import pytest
-from device_support import S, assert_close, classifier, devices, mx, on_each_kind, run_job
+from device_support import (
+    S,
+    assert_close,
+    batches,
+    classifier,
+    devices,
+    fit,
+    mx,
+    on_each_kind,
+    reference,
+    run_job,
+    scores,
+    table,
+)
 
 import mxbridge
 
@@ -31,7 +45,6 @@ def test_a_plan_covers_the_optimizer_and_the_kvstore(kind):
 @pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="needs Linux")
 @on_each_kind
 def test_it_trains_where_stock_module_fails_to_allocate(kind):
-    # A GPU must also have room for the trial's own CUDA context.
     spare = {"cpu": 160, "gpu": 1024}[kind]
     stock = run_job("capped", "stock", kind, spare, check=False)
     assert stock.returncode and "training" in stock.stdout
@@ -97,3 +110,74 @@ def test_auto_is_what_the_gpu_has_free():
     free = mx.context.gpu_memory_info()[0]
     plan = mxbridge.plan_memory(classifier(), {"data": (8, 4)}, ctx=mx.gpu(), memory_limit="auto")
     assert 0.8 * free < plan.limit < free
+
+
+@pytest.mark.slow
+@two_cores
+def test_the_limit_holds_with_a_head_with_the_scripts_own_classes_and_after_validation():
+    used = run_job("situations")
+    assert len(used) == 3
+    assert all(0.5 <= part <= 1 for part in used.values()), used
+
+
+@pytest.mark.slow
+@two_cores
+def test_recomputing_lowers_the_peak_however_the_activations_are_written():
+    assert max(run_job("recomputing")) < 0.5
+
+
+def test_a_head_that_cannot_fit_is_named():
+    likeness = S.dot(codes := scores(), codes, transpose_b=True, name="likeness")
+    module = mxbridge.Module(S.SoftmaxOutput(likeness, name="softmax"), memory_limit="4MiB")
+    with pytest.raises(MemoryError, match=r"From dot 'likeness' on.*MiB for 2048 rows"):
+        module.bind([("data", (2048, 4))], [("softmax_label", (2048,))])
+
+
+def test_a_plan_counts_the_head():
+    likeness = S.dot(codes := scores(), codes, transpose_b=True)
+    symbol, options = (
+        S.SoftmaxOutput(likeness, name="softmax"),
+        {"ctx": mx.cpu(1), "micro_batch": 8},
+    )
+    [need] = mxbridge.plan_memory(symbol, {"data": (512, 4)}, **options).devices
+    assert need.rows == 8
+    assert need.total > 2 * 512 * 512 * 4
+
+
+@pytest.mark.filterwarnings("ignore:BatchNorm")
+@pytest.mark.parametrize(
+    ("limit", "recomputes", "rows"),
+    [("8MiB", False, 256), ("1.4MiB", True, 256), ("0.5MiB", False, None)],
+)
+def test_auto_recomputes_only_where_that_saves_slicing(limit, recomputes, rows):
+    net = S.var("data")
+    for layer in range(25):
+        net = S.tanh(S.BatchNorm(S.FullyConnected(net, num_hidden=32), name=f"bn{layer}"))
+    symbol, (x, y) = classifier(net), table(256)
+    expected, start = reference(symbol, x, y, 256, epochs=1)
+    module = fit(
+        symbol, [(x, y)], start, 1, context=mx.cpu(1), memory_limit=limit, recompute="auto"
+    )
+    executor = module._exec_group.execs[0]
+    assert ("_mirror" in executor.debug_str()) == recomputes
+    if rows:
+        assert_close(*(each.get_params()[1]["bn24_moving_var"] for each in (module, expected)))
+    else:
+        assert len(executor.arg_dict["data"]) < 256
+
+
+def test_trials_leave_weights_statistics_gradients_and_draws_as_they_were():
+    symbol, results = classifier(S.Dropout(S.BatchNorm(S.var("data").mean(axis=1)))), []
+    for limit in None, "10MiB":
+        mx.random.seed(0)
+        np.random.seed(0)
+        module = mxbridge.Module(symbol, context=mx.cpu(1), memory_limit=limit)
+        module.bind([("data", (8, 2, 4))], [("softmax_label", (8,))], grad_req="add")
+        module.init_params()
+        module.init_optimizer(optimizer="adadelta")
+        for width in 2, 3:
+            module.forward_backward(next(batches(*table(8, (width, 4)), 8)))
+            module.update()
+        arrays = [a.asnumpy().tolist() for part in module.get_params() for a in part.values()]
+        results.append([arrays, np.random.rand(), mx.nd.random.uniform().asscalar()])
+    assert results[0] == results[1]
