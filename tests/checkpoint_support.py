@@ -58,6 +58,7 @@ SOURCES = {
     ),
     "sampler": sampled,
     "adapter": lambda x, y: mxbridge.DataLoaderIter(mx.io.NDArrayIter(x, y, SIZE, shuffle=True)),
+    "prefetching": lambda x, y: mx.io.PrefetchingIter(SOURCES["array_iter"](x, y)),
     "counted": lambda x, y: mxbridge.DataLoaderIter(
         DataLoader(ArrayDataset(x, y), SIZE, True), num_batches=5
     ),

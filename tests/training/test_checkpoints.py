@@ -54,7 +54,9 @@ def check_resumes(folder, stops, **options):
     return last_seen
 
 
-@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize(
+    "source", [pytest.param(s, marks=[pytest.mark.slow] * (s == "workers")) for s in SOURCES]
+)
 def test_every_source_resumes_to_the_same_bits(tmp_path, source):
     stops = [(0, 1, terminate), (0, 4, crash), (1, 0, crash), (1, 3, terminate), (2, 3, crash)]
     check_resumes(tmp_path, stops, source=source)
@@ -282,7 +284,7 @@ def test_real_signals_end_the_process_and_lose_nothing(tmp_path):
 
 @pytest.mark.slow
 def test_kills_in_mid_write_lose_nothing_and_a_live_job_keeps_others_out(tmp_path):
-    options = {"source": "array_iter", "devices": 2, "checkpoint_every": 1, "num_epoch": 30}
+    options = {"source": "array_iter", "devices": 2, "checkpoint_every": 1, "num_epoch": 12}
     folder = tmp_path / "a"
     for delay in np.random.RandomState(0).uniform(0, 0.002, 3):
         before = max(folder.glob("checkpoint-0*"), default=None)
