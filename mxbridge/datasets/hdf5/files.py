@@ -66,7 +66,7 @@ def open_file(path: str, keep_a_chunk: bool = False) -> Any:
     """A read-only ``h5py.File``."""
     h5py = import_h5py()
     # Python's errors for a missing or forbidden file are clearer than HDF5's.
-    open(path, "rb").close()
+    open(path, "rb", buffering=0).close()
     try:
         # HDF5 would cache many chunks for every open array, on top of our one bounded cache.
         return h5py.File(path, "r", rdcc_nslots=1, rdcc_nbytes=(64 << 20) * keep_a_chunk)

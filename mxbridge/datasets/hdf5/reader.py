@@ -78,7 +78,7 @@ def _open(column: Column) -> Any:
         load_filters(column.filters, str(column))
         # With no room for it, HDF5 reads an uncompressed chunk in as many pieces as it has rows.
         return open_file(column.path, bool(column.slab) and not column.filters)[column.key]
-    with open(column.stamps[0].path, "rb") as file:
+    with open(column.stamps[0].path, "rb", buffering=0) as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
