@@ -27,7 +27,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 import fashion_mnist
 
 BATCH = 128
-Figure = collections.namedtuple("Figure", "work value floor goal unit", defaults=[None, None, "x"])
+Figure = collections.namedtuple("Figure", "work value unit charted", defaults=["x", False])
 
 
 class Plain(mx.io.DataIter):
@@ -99,16 +99,16 @@ def rows(images, labels):
     tensors = torch.utils.data.TensorDataset(torch.from_numpy(x), torch.from_numpy(y))
     ours = epoch(mxbridge.DataLoaderIter(shuffled(x, y)))
     peers = {
-        "a plain wrapper": (Plain(shuffled(x, y), (784,)), None, None),
-        "contrib": (mx.contrib.io.DataLoaderIter(shuffled(x, y)), 8, 15),
-        "NDArrayIter": (mx.io.NDArrayIter(x, y, BATCH, shuffle=True), 5, 12),
-        "PyTorch": (torch.utils.data.DataLoader(tensors, BATCH, shuffle=True), 5, 12),
+        "a plain wrapper": Plain(shuffled(x, y), (784,)),
+        "contrib": mx.contrib.io.DataLoaderIter(shuffled(x, y)),
+        "NDArrayIter": mx.io.NDArrayIter(x, y, BATCH, shuffle=True),
+        "PyTorch": torch.utils.data.DataLoader(tensors, BATCH, shuffle=True),
     }
-    others = {name: epoch(peer) for name, (peer, _, _) in peers.items()}
+    others = {name: epoch(peer) for name, peer in peers.items()}
     seconds = race({"ours": ours, "take": bare_take(x, y), **others}, 11)
-    for name, (_, floor, goal) in peers.items():
-        yield Figure(f"float32 rows, against {name}", speedup(seconds, "ours", name), floor, goal)
-    yield Figure("float32 rows, share of np.take", speedup(seconds, "ours", "take"), 0.5, 0.9, "")
+    for name in peers:
+        yield Figure(f"float32 rows, against {name}", speedup(seconds, "ours", name), charted=True)
+    yield Figure("float32 rows, share of np.take", speedup(seconds, "ours", "take"), "")
 
 
 def large_images(images, labels):
@@ -124,7 +124,7 @@ def large_images(images, labels):
     for size in 32, 64:
         ours = epoch(mxbridge.DataLoaderIter(shuffled(x, y, batch_size=size)))
         share = speedup(race({"ours": ours, "take": bare_take(x, y, size)}, 15), "ours", "take")
-        yield Figure(f"3x224x224 at batch {size}, share of np.take", share, 0.6, 0.95, "")
+        yield Figure(f"3x224x224 at batch {size}, share of np.take", share, "")
 
 
 def transformed(images, labels):
@@ -134,7 +134,7 @@ def transformed(images, labels):
             {"ours": epoch(ours), "stock": epoch(normalised(images, labels, workers))}, 7
         )
         work = f"ToTensor and Normalize, against stock with {workers} workers"
-        yield Figure(work, speedup(seconds, "ours", "stock"), 8, 30)
+        yield Figure(work, speedup(seconds, "ours", "stock"), charted=True)
 
 
 def training(images, labels):
@@ -142,11 +142,7 @@ def training(images, labels):
     ready = Plain(list(shuffled(x, y)), (784,))
     seconds = race(fits(ours=mxbridge.DataLoaderIter(shuffled(x, y)), ready=ready), 61)
     yield Figure(
-        "fit of an MLP, share of ready-made batches",
-        speedup(seconds, "ours", "ready"),
-        0.85,
-        0.98,
-        "",
+        "fit of an MLP, share of ready-made batches", speedup(seconds, "ours", "ready"), ""
     )
 
     ours = mxbridge.DataLoaderIter(normalised(images, labels))
@@ -154,7 +150,7 @@ def training(images, labels):
     ready = Plain(list(normalised(images, labels)), (1, 28, 28))
     seconds = race(fits(ours=ours, stock=stock, ready=ready), 9)
     work = "fit with those transforms, against stock"
-    yield Figure(work, speedup(seconds, "ours", "stock"), 5, 9)
+    yield Figure(work, speedup(seconds, "ours", "stock"), charted=True)
     yield Figure("the limit of that, on ready-made batches", speedup(seconds, "ready", "stock"))
 
 
@@ -175,8 +171,7 @@ def prefetch(images, labels):
     yield Figure(
         "a source that waits one step, prefetch on against off",
         speedup(seconds, "on", "off"),
-        1.4,
-        1.9,
+        charted=True,
     )
 
 
@@ -196,7 +191,7 @@ def overhead(images, labels):
     for name, source in sources.items():
         seconds = race({"ours": epoch(mxbridge.DataLoaderIter(source)), "bare": epoch(source)}, 21)
         extra = statistics.median(np.subtract(seconds["ours"], seconds["bare"])) / len(source)
-        yield Figure(f"ordinary path, overhead per batch: {name}", extra * 1e6, 25, 10, " µs")
+        yield Figure(f"ordinary path, overhead per batch: {name}", extra * 1e6, " µs")
 
 
 def stock_iterators(images, labels):
@@ -227,11 +222,7 @@ def stock_iterators(images, labels):
             ours = epoch(mxbridge.DataIterLoader(inner))
             seconds = race({"ours": ours, "bare": functools.partial(reset_first, bare)}, 31)
             yield Figure(
-                f"DataIterLoader, share of bare {name}",
-                speedup(seconds, "ours", "bare"),
-                0.85,
-                0.98,
-                "",
+                f"DataIterLoader, share of bare {name}", speedup(seconds, "ours", "bare"), ""
             )
 
 
@@ -254,7 +245,7 @@ def scaling(images, labels):
 def draw(figures, path):
     import matplotlib.pyplot as plt
 
-    shown = [each for each in figures if each.unit == "x" and each.floor][::-1]
+    shown = [each for each in figures if each.charted][::-1]
     _, axes = plt.subplots(figsize=(8.5, 3.6), layout="constrained")
     bars = axes.barh([each.work for each in shown], [each.value for each in shown], color="#4c78a8")
     axes.bar_label(bars, [f"{each.value:.1f}x" for each in shown], padding=4)
@@ -267,14 +258,6 @@ def draw(figures, path):
     axes.xaxis.set_major_formatter("{x:g}")
     axes.spines[["top", "right"]].set_visible(False)
     plt.savefig(path, dpi=90)
-
-
-def verdict(figure):
-    if figure.floor is None:
-        return ""
-    sign = 1 if figure.goal > figure.floor else -1
-    met = [sign * figure.value >= sign * target for target in (figure.floor, figure.goal)]
-    return ["floor missed", "goal missed", "goal met"][sum(met)]
 
 
 def main():
@@ -299,16 +282,13 @@ def main():
     data = fashion_mnist.load(args.data, "train")
     versions = f"Python {platform.python_version()}, MXNet {mx.__version__}, NumPy {np.__version__}"
     print(f"{psutil.cpu_count()} cores, {versions}")
+    print("\n.. list-table::\n   :header-rows: 1\n\n   * - Work\n     - Result")
     figures = []
     for measure in every:
         if not args.only or measure.__name__ in args.only:
             for figure in measure(*data):
                 figures.append(figure)
-                targets = f"{figure.floor}, {figure.goal}" if figure.floor else ""
-                print(
-                    f"{figure.work:66}{figure.value:8.2f}{figure.unit:5}{targets:12}{verdict(figure)}",
-                    flush=True,
-                )
+                print(f"   * - {figure.work}\n     - {figure.value:.3g}{figure.unit}", flush=True)
     if args.chart:
         draw(figures, args.chart)
 
