@@ -11,8 +11,6 @@ from multiprocessing import connection, util
 from multiprocessing.pool import RUN, Pool
 from typing import Any, Iterator
 
-from mxnet.recordio import MXRecordIO
-
 from ..batch.record import Batch
 from .fetcher import Fetcher, loading
 from .forking import loading_lock
@@ -47,8 +45,7 @@ def take_begun_pass(loader: Any) -> Iterator[Any] | None:
 
 def in_threads(loader: Any, fetcher: Fetcher, order: Iterator[Any]) -> Iterator[Batch]:
     pool = loader._worker_pool
-    # Threads would share the file's position, and get each other's records.
-    if pool._state != RUN or _holds_record_file(loader._dataset, depth=6):
+    if pool._state != RUN:
         yield from map(fetcher.fetch, order)
         return
 
@@ -90,13 +87,3 @@ def _finish(begun: Any) -> Iterator[Any]:
         begun._iter = iter(())
         if begun._worker_pool._state == RUN and begun._rcvd_idx in begun._data_buffer:
             deque(begun, maxlen=0)
-
-
-def _holds_record_file(thing: Any, depth: int) -> bool:
-    if isinstance(thing, MXRecordIO):
-        return True
-    inside: Any = (
-        thing if isinstance(thing, (list, tuple, dict)) else getattr(thing, "__dict__", ())
-    )
-    values = itertools.islice(inside.values() if isinstance(inside, dict) else inside, 64)
-    return depth > 0 and any(_holds_record_file(value, depth - 1) for value in values)

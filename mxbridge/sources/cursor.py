@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 from typing import Any, Iterator
 
 from ..batch.record import Batch
-from ..fetch import forking
 from .base import PassPlan, Source, taken_over
-from .notes import notes_on
+from .notes import lock_in, notes_on
 
 
 class CursorSource(Source):
@@ -31,8 +29,7 @@ class CursorSource(Source):
 
     def lock(self) -> Any:
         """The thread of an adapter that was left in mid-pass may still be reading."""
-        key = forking.pid  # A fork may inherit a lock that no thread will release.
-        return self._notes.get(key) or self._notes.setdefault(key, threading.RLock())
+        return lock_in(self._notes)
 
     def read(self, plan: PassPlan, skip: int) -> Iterator[Batch]:
         steps, lock, notes = None, self.lock(), self._notes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from typing import Any, Iterator
 
@@ -12,6 +13,8 @@ from ..fetch import stock_pool
 from ..fetch.fetcher import Fetcher
 from ..fetch.workers import Workers
 from .base import Length, PassPlan, Source, len_of, warn_of_other_order
+from .inspection import record_readers
+from .notes import lock_in, notes_on
 from .orders import StockOrder, order_of
 
 
@@ -100,9 +103,12 @@ class GluonSource(Source):
         self, fetcher: Fetcher, order: Iterator[Any], plan: PassPlan, skip: int
     ) -> Iterator[Batch]:
         loader = self._loader
-        if not loader._num_workers or fetcher.quick:
+        if fetcher.quick:
             return map(fetcher.fetch, order)
-        if loader._thread_pool:
+        if not loader._num_workers or loader._thread_pool:
+            readers = sorted(record_readers(loader._dataset), key=id)
+            if readers or not loader._num_workers:
+                return map(functools.partial(_fetch_alone, fetcher, readers), order)
             return stock_pool.in_threads(loader, fetcher, order)
         if self._workers is None or not self._workers.sound:
             self.close()
@@ -110,3 +116,11 @@ class GluonSource(Source):
             self._workers = Workers(loader._dataset, loader._batchify_fn, loader._num_workers)
         seed = (plan["seed"], plan["number"])
         return self._workers.load(order, seed, skip, loader._prefetch, loader._timeout)
+
+
+def _fetch_alone(fetcher: Fetcher, readers: list[Any], indices: Any) -> Batch:
+    """Another adapter's prefetch thread may use the same readers, which have one position each."""
+    if not readers:
+        return fetcher.fetch(indices)
+    with lock_in(notes_on(readers[0])):
+        return _fetch_alone(fetcher, readers[1:], indices)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import itertools
 import sys
 from typing import Any, Iterator
 
 from mxnet.image import ImageDetIter, ImageIter
 from mxnet.io import DataIter, MXDataIter, NDArrayIter, ResizeIter
 from mxnet.module import BaseModule
+from mxnet.recordio import MXRecordIO
 from mxnet.rnn import BucketSentenceIter
 
 _CURSORS = {
@@ -59,6 +61,24 @@ def held_by(iterator: Any, resized: bool = False) -> list[Any]:
                 if id(inner) not in found and acts_as_data_iter(inner):
                     queue.append(found.setdefault(id(inner), inner))
     return queue
+
+
+def record_readers(dataset: Any) -> list[MXRecordIO]:
+    """MXNet's readers in a dataset. Threads that share one get each other's records."""
+    found, level = {id(dataset): dataset}, [dataset]
+    for _ in range(6):
+        inside = {id(value): value for each in level for value in _first_members(each)}
+        level = [value for key, value in inside.items() if key not in found]
+        found.update(inside)
+    return [each for each in found.values() if isinstance(each, MXRecordIO)]
+
+
+def _first_members(thing: Any) -> list[Any]:
+    inside: Any = (
+        thing if isinstance(thing, (list, tuple, dict)) else getattr(thing, "__dict__", ())
+    )
+    values = inside.values() if isinstance(inside, dict) else inside
+    return list(itertools.islice(values, 64))
 
 
 def rolls_over(iterator: Any) -> bool:

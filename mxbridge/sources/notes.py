@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from typing import Any
+
+from ..fetch import forking
 
 # By identity, since a user's class may define __eq__, or have no hash.
 _NOTES: dict[int, dict[Any, Any]] = {}
@@ -17,3 +20,9 @@ def notes_on(thing: object) -> dict[Any, Any]:
         except TypeError:
             return {}
     return _NOTES.setdefault(id(thing), {})
+
+
+def lock_in(notes: dict[Any, Any]) -> Any:
+    """The lock that all of an object's readers share, given its notes."""
+    key = forking.pid  # A fork may inherit a lock that no thread will release.
+    return notes.get(key) or notes.setdefault(key, threading.RLock())

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import mxnet as mx
@@ -306,3 +307,24 @@ def test_without_the_extra_the_bits_are_the_same_and_stats_name_it(tmp_path):
         """,
     )
     assert (done.stdout, done.stderr) == ("True whole-batch True\n" * 2, "")
+
+
+@pytest.mark.parametrize("kind", ["decoded", "bytes"])
+def test_prefetching_adapters_over_one_record_file_keep_their_own_rows(tmp_path, kind):
+    path = write_images(tmp_path, jpegs(60))
+    dataset = vision.ImageRecordDataset(path)
+    expected = [dataset[row][1] for row in range(60)]
+    if kind == "bytes":
+        dataset = mx.gluon.data.RecordFileDataset(path)
+    reader, seek = dataset._record, dataset._record.seek
+    if kind == "bytes":
+        dataset = dataset.transform(lambda record: (0, mx.recordio.unpack(record)[0].label))
+
+    def slow_seek(key):
+        seek(key)
+        time.sleep(1e-4)
+
+    reader.seek = slow_seek
+    loaders = [DataIterLoader(DataLoader(dataset, 10), prefetch=4) for _ in range(2)]
+    for batches in zip(*zip(*loaders)):
+        assert [label for _, labels in batches for label in labels.asnumpy()] == expected
