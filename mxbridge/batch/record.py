@@ -134,7 +134,7 @@ def _are_samples(items: list[Any], top: bool) -> bool:
 
 def is_numeric(value: Any) -> bool:
     """Whether a field holds numbers, as opposed to text, dates and the like."""
-    value = _first_leaf(value)
+    value = first_leaf(value)
     kind = getattr(getattr(value, "dtype", None), "kind", None)
     if kind == "O" and getattr(value, "size", 0):
         return hasattr(value.flat[0], "shape")
@@ -209,13 +209,13 @@ def _holds_fields(item: Sequence[Any], name: Any, top: bool) -> bool:
     if name is not None:
         # Such as GluonNLP's padded sequences and their lengths. Rows have one number of axes.
         return type(item) is tuple and len({getattr(part, "ndim", None) for part in item}) > 1
-    first = item[0] if top else _first_leaf(item)
+    first = item[0] if top else first_leaf(item)
     if isinstance(first, (str, bytes, numbers.Number)):
         return top and isinstance(item, tuple)
     return True
 
 
-def _first_leaf(value: Any) -> Any:
+def first_leaf(value: Any) -> Any:
     for _ in range(_MOST_AXES):
         if not (isinstance(value, (list, tuple)) and value):
             return value

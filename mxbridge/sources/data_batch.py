@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Optional, Sequence
@@ -10,8 +11,8 @@ import numpy as np
 from mxnet.io import DataBatch, DataDesc, MXDataIter
 
 from ..batch import arrays
+from ..batch.record import first_leaf
 from .base import Stated
-from .inspection import acts_as_data_iter as acts_as_data_iter
 from .inspection import held_by, rolls_over
 from .notes import notes_on
 
@@ -97,9 +98,16 @@ def read_batch(
             f"{type(batch).__name__} without one. Return mx.io.DataBatch([data], [label], pad=...)."
         )
     own_data, own_label = descriptors(batch, "data"), descriptors(batch, "label")
-    label = [each for each in getattr(batch, "label", None) or () if each is not None]
+    labels = getattr(batch, "label", None)
+    if hasattr(labels, "shape"):
+        raise TypeError(
+            f"a batch's label must be a list of arrays, but is one array of shape {labels.shape}. "
+            "Return mx.io.DataBatch([data], [label], pad=...)."
+        )
+    label = [each for each in labels or () if each is not None]
     descs = own_data or data_descs
-    if isinstance(data[0], _LISTS):
+    # A list of plain numbers, however deep, is one field's rows.
+    if isinstance(data[0], _LISTS) and np.ndim(first_leaf(data[0])):
         data = _joined(data, descs, stated, 0)
         label = _joined(label, own_label or label_descs, stated, len(data))
     key, pad = getattr(batch, "bucket_key", None), None if ignore_pad else getattr(batch, "pad", 0)
@@ -142,6 +150,8 @@ def _as_descriptors(given: Iterable[Any]) -> list[DataDesc]:
 def _from_tuple(name: str, shape: Any, *more: Any) -> DataDesc:
     if isinstance(shape, str):
         raise TypeError
+    if isinstance(shape, numbers.Integral):  # (4), written for (4,)
+        shape = [shape]
     return DataDesc(name, () if shape is None else tuple(shape), *more)
 
 
@@ -165,11 +175,12 @@ def _rows(
 
 
 def _filler(pad: Any, rows: int, size: int | None) -> int:
-    if np.ndim(pad) == 0 and pad == int(pad) >= 0:
-        if rows + pad == size:
+    values = arrays.as_numpy(pad).ravel().tolist()
+    if len(values) == 1 and values[0] == (count := int(values[0])) >= 0:
+        if rows + count == size:
             return 0  # It counts the rows that a short batch lacks.
-        if pad <= rows:
-            return int(pad)
+        if count <= rows:
+            return count
     raise ValueError(
         f"a batch of {rows} rows reports pad={pad}. Have the iterator set pad to the number of "
         "filler rows at the batch's end."

@@ -154,3 +154,34 @@ def test_an_index_that_is_not_one_entry_for_each_row_is_passed_on():
     batches = [batch_of(4, index=7), batch_of(4, index=["a", "b"], pad=1)]
     given = list(DataLoaderIter(batches))
     assert [(ids_of(b), b.index) for b in given] == [([0, 1, 2, 3], 7), ([0, 1, 2], ["a", "b"])]
+
+
+class Listed(mx.io.DataIter):
+    def __init__(self, batch, label=LABEL):
+        self.batch, self.provide_data, self.provide_label = batch, DATA, label
+
+    def __iter__(self):
+        yield self.batch
+
+
+@pytest.mark.parametrize("pad", [np.array([1]), np.array(1), mx.nd.array([1]), 1.0, True])
+def test_pad_may_be_any_single_number(pad):
+    assert [len(x) for x, _ in DataIterLoader(Listed(batch_of(4, pad=pad)))] == [3]
+
+
+@pytest.mark.parametrize("as_rows", [np.ndarray.tolist, lambda x: [[*row] for row in x]])
+def test_a_field_may_be_a_list_of_numbers(as_rows):
+    x, y = table(4)
+    ((data, label),) = DataIterLoader(Listed(DataBatch([as_rows(x)], [y.tolist()], pad=1)))
+    assert data.asnumpy().tolist() == x[:3].tolist()
+    assert label.asnumpy().tolist() == y[:3].tolist()
+
+
+def test_a_shape_of_one_axis_may_lack_its_comma():
+    assert descriptors(Holder(provide_label=[("softmax_label", 4)]), "label") == LABEL
+
+
+def test_a_label_outside_a_list_is_named():
+    batch = types.SimpleNamespace(data=[mx.nd.ones((4, 3))], label=mx.nd.ones(4))
+    with pytest.raises(TypeError, match="label must be a list of arrays"):
+        DataIterLoader(Listed(batch))
