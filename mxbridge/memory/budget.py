@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections import OrderedDict
 from typing import Sequence
 
@@ -39,7 +38,6 @@ class Budget:
         self.current: Binding | None = None
         #: The bindings that may hold executors, least recently used first, each with its cost.
         self._resident: OrderedDict[Binding, float] = OrderedDict()
-        self._pinned: weakref.WeakSet[Binding] = weakref.WeakSet()
         self._pools: list[Executor | None] = [None] * len(devices)
         self._pool_size = 0.0
         self._predicted = False
@@ -55,10 +53,6 @@ class Budget:
             self.limit = min(map(sum, zip(own, free)))
         return self.limit
 
-    def pin(self, binding: Binding) -> None:
-        """Without a limit, a module's bound shape keeps its executors, as in stock."""
-        self._pinned.add(binding)
-
     def use(self, binding: Binding, cost: float, may_grow: bool = True) -> None:
         """Make room for a binding. Under a limit, ``cost`` is its part of the executors' room."""
         if binding is self.current:
@@ -69,7 +63,7 @@ class Budget:
         self._resident.move_to_end(binding)
         others = [each for each in self._resident if each is not binding]
         if self.asked is None:
-            others, cost = [each for each in others if each not in self._pinned], 0
+            others, cost = [each for each in others if not each.pinned], 0
         total, leaving = cost + sum(map(self._resident.__getitem__, others)), []
         while others and (total > 1 or len(others) > _MOST_KEPT):
             leaving.append(others.pop(0))

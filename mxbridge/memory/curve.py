@@ -20,6 +20,14 @@ _UNTRIED_MARGIN = 1.12
 _MOST_ROWS = 1 << 16
 
 
+def largest_where(holds: Callable[[int], bool], low: int, high: int) -> int:
+    """The largest number up to ``high`` for which it holds, or else ``low``."""
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if holds(middle) else (low, middle - 1)
+    return low
+
+
 class Curve:
     """``takes`` says which numbers of rows can run. ``kept`` is shared by all of a job's curves.
 
@@ -47,6 +55,9 @@ class Curve:
     def explore(self, ctx: mx.Context, room: float, wanted: int) -> None:
         """Run more and more rows: up to ``wanted``, or to those expected to fill ``room`` bytes."""
         self._ctx = ctx
+        if gpu.is_gpu(ctx) and room == math.inf:
+            gpu.empty_pool(ctx)
+            room = gpu.free_bytes(ctx) / 4
         self._run(room, lambda: self._next(room, wanted))
 
     def confirm(self, rows: int, room: float) -> None:
@@ -75,11 +86,8 @@ class Curve:
 
     def largest(self, room: float, most: int) -> int:
         """The most rows, up to ``most``, that are expected to fit; 0 if there are none."""
-        low, high = self.first - 1, most
-        while low < high:
-            middle = (low + high + 1) // 2
-            low, high = (middle, high) if self.estimate(middle).total <= room else (low, middle - 1)
-        return low if low >= self.first else 0
+        found = largest_where(lambda rows: self.estimate(rows).total <= room, self.first - 1, most)
+        return found if found >= self.first else 0
 
     def _next(self, room: float, wanted: int) -> int:
         if not self._readings:

@@ -113,13 +113,20 @@ class Forecast:
         wanted = min(wanted, gpu.most_rows(graph)) if self.on_gpu else wanted
         large = lay_out(self.programs, shares, [wanted] * count, scope)
         sizes = [each.rows for each in large.rounds[0]]
-        for recomputes in options:
-            fit = self.fit(large, recomputes, max(sizes))
-            if all(size <= most for size, most in zip(sizes, fit.largest)):
-                fit, found = self._confirmed(fit, shares, wanted)
-                if all(size <= most for size, most in zip(sizes, fit.largest)):
-                    return fit, found
         small = self.smallest(shares, scope)
+
+        def fits(fit: Fit) -> bool:
+            return all(size <= most for size, most in zip(sizes, fit.largest))
+
+        for recomputes in options:
+            # What has a head can't be tried on fewer rows, so its two parts go first.
+            exact = small.program is not large.program and not large.spans
+            if exact and not fits(self.fit(small, recomputes, max(sizes))):
+                continue
+            if fits(fit := self.fit(large, recomputes, max(sizes), exact)):
+                fit, found = self._confirmed(fit, shares, wanted)
+                if fits(fit):
+                    return fit, found
         # The largest slices would run as another program, which has just been found too large.
         most = max(sizes) - (small.program is not large.program)
         for recomputes in options:
@@ -148,8 +155,8 @@ class Forecast:
         if run:
             raise self.too_small(small, fit)
 
-    def fit(self, layout: Layout, recomputes: bool, most: int) -> Fit:
-        """Try this layout's program on up to ``most`` rows at a time."""
+    def fit(self, layout: Layout, recomputes: bool, most: int, exact: bool = False) -> Fit:
+        """Try this layout's program on up to ``most`` rows at a time, or on exactly so many."""
         program, limit = layout.program, self.limit or math.inf
         bases, heads = [self.base(ctx) for ctx in self.devices], [0] * len(self.devices)
         for device, rows in {span.device: span.rows for span in layout.spans}.items():
@@ -164,8 +171,8 @@ class Forecast:
 
         block = layout.shares.block or self.programs.graph.rows
         rigid = self.programs.graph.fixed and layout.rounds[0][0].rows == block
-        trunk = self._curve(program, program.trunk, recomputes, block if rigid else 0)
         most = block if rigid else most
+        trunk = self._curve(program, program.trunk, recomputes, most if rigid or exact else 0)
         trunk.explore(self.devices[rooms.index(max(rooms))], max(rooms), most)
         rooms = [room - _host_scratch(b.ctx, trunk.estimate(most)) for room, b in zip(rooms, bases)]
         return Fit(recomputes, trunk, bases, rooms, [trunk.largest(r, most) for r in rooms], heads)

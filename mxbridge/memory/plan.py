@@ -6,13 +6,14 @@ from typing import Any, Sequence
 
 import mxnet as mx
 
-from ..slicing.layout import Shares, lay_out, share_out, split
+from ..slicing.layout import lay_out, share_out, split
 from ..slicing.network import Network
 from ..slicing.parts import Programs
 from ..slicing.shapes import as_descs, count_rows
 from . import gpu
 from .budget import Budget
-from .forecast import Forecast
+from .curve import largest_where
+from .forecast import Fit, Forecast
 from .report import MemoryPlan
 from .slicer import Options
 from .trial import Model
@@ -65,15 +66,31 @@ def plan_memory(
     shares = share_out(graph, rows, options.loads, loss_scope, rows)
     layout = lay_out(programs, shares, [options.most] * count, loss_scope)
     sizes = [each.rows for each in layout.rounds[0]]
-    ceiling = gpu.most_rows(graph) if forecast.on_gpu else 2**31
-    fit = forecast.fit(layout, recompute is True, ceiling if limit else max(sizes))
+    small = forecast.smallest(shares, loss_scope)
+    most = (gpu.most_rows(graph) if forecast.on_gpu else 2**31) if limit else max(sizes)
+    # What has a head can't be tried on fewer rows, so its two parts stand for it.
+    fit = forecast.fit(
+        small if small.spans and not layout.spans else layout, recompute is True, most
+    )
     needs = [fit.need(device, size) for device, size in zip(range(count), sizes + [0] * count)]
     if limit is None:
         return MemoryPlan(needs)
-    if layout.spans:
-        at_once = lay_out(programs, Shares([graph.rows]), [graph.rows] * count, "device")
-        fit = forecast.fit(at_once, recompute is True, ceiling)
-    return MemoryPlan(needs, limit, _largest_batch(fit.largest, options.loads))
+    rooms = [_most_rows(fit, device, share) for device, share in enumerate(shares.counts)]
+    return MemoryPlan(
+        needs, limit, _largest_batch(rooms + fit.largest[len(rooms) :], options.loads)
+    )
+
+
+def _most_rows(fit: Fit, device: int, share: int) -> int:
+    """A head was tried on one size alone. Beyond it, it may grow with the square of the rows."""
+    if not fit.heads[device]:
+        return fit.largest[device]
+
+    def fits(rows: int) -> bool:
+        head = fit.heads[device] * max(rows / share, (rows / share) ** 2)
+        return fit.trunk_bytes(rows, rows) + head <= fit.rooms[device] + fit.heads[device]
+
+    return largest_where(fits, 0, 2**31)
 
 
 def _largest_batch(rooms: Sequence[int], loads: Sequence[float]) -> int:

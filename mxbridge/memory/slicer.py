@@ -9,12 +9,14 @@ import numpy as np
 from mxnet.io import DataDesc
 from mxnet.ndarray import NDArray
 
+from ..batch import arrays
 from ..batch.placing import contexts
 from ..batch.shares import work_loads
 from ..slicing.binding import Binding
 from ..slicing.graph import Graph
 from ..slicing.layout import Shares, lay_out, share_out, split
 from ..slicing.network import Network
+from ..slicing.operators import counted_labels
 from ..slicing.parts import Programs
 from ..slicing.shapes import Shape, count_rows, with_rows
 from .budget import Budget
@@ -94,6 +96,9 @@ class Slicer:
         self.usual = 0
         self._known: dict[tuple[Any, ...], Plan] = {}
         self._planned_for = budget.updates
+        cuts = options.limited or (options.scope == "batch" and len(options.devices) > 1)
+        self._watched = [name for name in counted_labels(network).values() if name and cuts]
+        self._ignores_labels = False
         self._training = any(request != "null" for request in model.requests.values())
         asked = options.recompute if self._training else False
         self._recomputing = [False, True] if asked == "auto" else [bool(asked)]
@@ -110,6 +115,7 @@ class Slicer:
             known = {name: array.shape for name, array in weights.items()}
             sizes = [plan.programs.graph.rows for plan in self._known.values()][:1]
             graph = options.graph(self.network, descs, rows, self._unfed, known, sizes)
+            graph.ignores_labels = self._ignores_labels
             programs, forecast = Programs(graph, self.model.requests), None
             most = [options.most] * len(options.devices)
             if options.memory_limit is not None:
@@ -119,6 +125,14 @@ class Slicer:
                 del self._known[next(iter(self._known))]
             self._known[key] = Plan(programs, most, rows, forecast, None, {})
         return self._known[key]
+
+    def is_outdated_by(self, inputs: Mapping[str, NDArray]) -> bool:
+        """Whether this batch shows a loss not to be the mean that the plans took it for."""
+        for name in self._watched:
+            if name in inputs and arrays.as_numpy(inputs[name]).min() < 0:
+                self._watched, self._ignores_labels, self._known = [], True, {}
+                return True
+        return False
 
     def check(self, descs: Sequence[DataDesc], run: bool) -> None:
         """Raise a MemoryError if the weights, or with ``run`` the smallest slices, can't fit."""

@@ -109,6 +109,8 @@ class Binding:
         self.graph = graph = layout.program.graph
         self.mirrors = recomputes or any(RECOMPUTED in n.get("attrs", {}) for n in graph.nodes)
         self.pools: list[Executor | None] = [None] * len(replicas)
+        #: It is for a module's bound shapes, which keep their executors unless there is a limit.
+        self.pinned = False
         #: Called before the executors go, by whoever still needs their outputs.
         self.on_release: Callable[[], None] | None = None
         #: The axis of each state that has rows.

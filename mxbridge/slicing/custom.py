@@ -14,20 +14,24 @@ from .graph import Graph
 from .network import alone, inputs_of
 from .rules import CONSTANT, Answer, Call, Rows
 
-_ROWS, _CUTS = 5, [(0, 2), (2, 3), (3, 5)]
+# It gets as many of the batch's rows as fit in this many bytes, and at least the fewest.
+_BYTES, _FEWEST = 2 << 20, 5
 
 
 def probe(graph: Graph, number: int, call: Call) -> Answer:
     """Where the output has its rows, if the operator treats them apart and is not a loss.
 
-    A loss isn't sliced even if it agrees: it may pick the hardest 100 rows, which 5 can't show.
+    Neither a loss nor a maker of targets is sliced even if it agrees. Either may pick the hardest
+    100 rows, which a few can't show.
     """
     read = any(source[0] == number for node in graph.nodes for source in node["inputs"])
     if not read or any(rows and rows.turns > 1 for rows in call.rows):
         return None
+    weights = {graph.network.variables[name] for name in graph.weights}
+    after_weights = not weights.isdisjoint(graph.network.upstream([number]))
     try:
         with same_draws_afterwards():
-            return _Probe(graph, call).compare()
+            return _Probe(graph, call).compare(after_weights)
     except (mx.MXNetError, RuntimeError):
         # It needs another number of rows, or meaningful values.
         with contextlib.suppress(mx.MXNetError):
@@ -55,26 +59,32 @@ class _Probe:
         self._symbol = alone(call.node, self._names, call.index)
         # Positive, and as an index 0 or 1.
         self._inputs = []
+        per_row = sum(graph.bytes_of(e) for e, rows in zip(sources, call.rows) if rows) // call.size
+        self._size = size = max(_FEWEST, min(call.size, _BYTES // max(1, per_row)))
         for shape, rows in zip(call.shapes, call.rows):
             if rows:
-                shape = with_length(shape, rows.axis, shape[rows.axis] // call.size * _ROWS)
+                shape = with_length(shape, rows.axis, shape[rows.axis] // call.size * size)
             self._inputs.append(self._random.uniform(0.05, 1.95, shape))
 
-    def compare(self) -> Answer:
-        output, at_rest = self._run(0, _ROWS, None)
+    def compare(self, after_weights: bool) -> Answer:
+        size = self._size
+        output, at_rest = self._run(0, size, None)
         if any(gradient.any() for gradient in at_rest):
             return None
-        head = self._random.uniform(-1, 1, output.shape)
-        _, gradients = self._run(0, _ROWS, head)
+        head = self._random.uniform(-10, 10, output.shape)
+        _, gradients = self._run(0, size, head)
         if not any(self._call.rows):
-            return CONSTANT if _close(output, self._run(0, _ROWS, None)[0]) else None
+            return CONSTANT if _close(output, self._run(0, size, None)[0]) else None
 
+        if after_weights and not any(gradient.any() for gradient in gradients):
+            return None
         fewer = self._run(0, 2, None)[0].shape
         axes = [axis for axis, pair in enumerate(zip(output.shape, fewer)) if pair[0] != pair[1]]
-        if len(axes) != 1 or output.shape[axes[0]] % _ROWS:
+        if len(axes) != 1 or output.shape[axes[0]] % size:
             return None
         found = Rows(axes[0])
-        runs = [self._run(*span, _cut(head, found, *span)) for span in _CUTS]
+        spans = [(0, 2), (2, 3), (3, size)]
+        runs = [self._run(*span, self._cut(head, found, *span)) for span in spans]
         if not _agree(output, [run[0] for run in runs], found):
             return None
         parts = zip(*(run[1] for run in runs))
@@ -84,7 +94,7 @@ class _Probe:
         self, start: int, stop: int, head: np.ndarray | None
     ) -> tuple[np.ndarray, list[np.ndarray]]:
         """The output and the inputs' gradients. No ``head`` stands for zeros."""
-        cuts = [_cut(a, rows, start, stop) for a, rows in zip(self._inputs, self._call.rows)]
+        cuts = [self._cut(a, rows, start, stop) for a, rows in zip(self._inputs, self._call.rows)]
         shapes = {name: values.shape for name, values in zip(self._names, cuts)}
         executor = self._symbol.simple_bind(self._ctx, type_dict=self._types, **shapes)
         for name, values in zip(self._names, cuts):
@@ -96,12 +106,11 @@ class _Probe:
         gradients = [executor.grad_dict.get(name) for name in self._names]
         return values, [np.zeros(1) if g is None else g.asnumpy() for g in gradients]
 
-
-def _cut(values: np.ndarray, rows: Rows | None, start: int, stop: int) -> np.ndarray:
-    if not rows:
-        return values
-    step = values.shape[rows.axis] // _ROWS
-    return values.take(range(start * step, stop * step), rows.axis)
+    def _cut(self, values: np.ndarray, rows: Rows | None, start: int, stop: int) -> np.ndarray:
+        if not rows:
+            return values
+        step = values.shape[rows.axis] // self._size
+        return values.take(range(start * step, stop * step), rows.axis)
 
 
 def _agree(whole: np.ndarray, parts: list[np.ndarray], rows: Rows | None) -> bool:

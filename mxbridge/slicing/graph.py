@@ -53,6 +53,8 @@ class Graph:
             for name, number in network.variables.items()
             if name not in self.axes and name not in self.unfed
         }
+        #: A batch has had a negative label, which a "valid" softmax leaves out of its count.
+        self.ignores_labels = False
         self._other_sizes: dict[int, Shapes | None] = {self.rows: self.shapes}
 
     def shapes_for(self, rows: int) -> Shapes | None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import Callable
 
 from . import rules
+from .network import Network, attribute
 from .rules import CONSTANT, MEAN, SUM, Answer, Call, Rows, Rule, along, batched
 
 UNARY = """
@@ -177,3 +178,20 @@ SCALING = {
 }
 ADDING = {"add_n", "broadcast_add", "broadcast_sub", "elemwise_add", "elemwise_sub"}
 SHIFTING = {"_minus_scalar", "_plus_scalar", "_rminus_scalar"}
+
+
+def counted_labels(network: Network) -> dict[int, str | None]:
+    """The "valid" softmaxes that are means while no label is ``ignore_label``, with their labels.
+
+    That is the input which they come from unchanged, or None if the graph computes them.
+    """
+    found = {}
+    moves = {*RESHAPES, "BlockGrad", "Cast", "SwapAxis", "_copy", "squeeze", "transpose"}
+    for number, node in enumerate(network.nodes):
+        valid = node["op"] == "SoftmaxOutput" and attribute(node, "normalization") == "valid"
+        if valid and not attribute(node, "use_ignore") and attribute(node, "ignore_label", -1) < 0:
+            label = network.nodes[node["inputs"][1][0]]
+            while label["op"] in moves:
+                label = network.nodes[label["inputs"][0][0]]
+            found[number] = label["name"] if label["op"] == "null" else None
+    return found

@@ -9,7 +9,16 @@ from ..batch.arrays import with_length
 from . import custom
 from .graph import Graph
 from .network import Entry, Node, attribute, draws, inputs_of
-from .operators import ADDING, FILLERS, LOSSES, NO_GRADIENT, SCALING, SHIFTING, TABLE
+from .operators import (
+    ADDING,
+    FILLERS,
+    LOSSES,
+    NO_GRADIENT,
+    SCALING,
+    SHIFTING,
+    TABLE,
+    counted_labels,
+)
 from .rules import CONSTANT, MEAN, ROWS, SUM, WHOLE, Answer, Call, Rows
 from .shapes import Shape
 
@@ -45,6 +54,7 @@ class Trace:
         self.graph = graph
         self._rigid, self._twice, self._by_shape = rigid or by_shape, twice, by_shape
         self._wider = None if graph.fixed else graph.shapes_for(graph.rows + 1)
+        self._counted = counted_labels(graph.network)
         self.values: dict[Entry, Value] = {}
         #: The loss nodes, each a SUM or a MEAN over the rows, or WHOLE.
         self.losses: dict[int, str] = {}
@@ -141,6 +151,8 @@ class Trace:
             kind = MEAN  # A penalty on the weights counts once, however many slices there are.
         else:
             kind = None if call.get("normalization") == "valid" else value.kind
+        if number in self._counted and (self.graph.ignores_labels or not self._counted[number]):
+            kind = None
         self.losses[number] = kind or WHOLE
         return value if kind else value._replace(kind=WHOLE)
 

@@ -68,6 +68,9 @@ class Cases:
             self._known[key] = self._new(batch, given, names, is_train)
         return self._known[key]
 
+    def forget(self) -> None:
+        self._known.clear()
+
     def named_labels(self, case: Case, labels: Sequence[Any]) -> dict[str, tuple[NDArray, int]]:
         """The labels for a metric, in the order that they were bound in, each with its axis."""
         given = [as_ndarray(place, label) for place, label in enumerate(labels)]

@@ -120,7 +120,7 @@ class SlicedGroup(DataParallelExecutorGroup):
         else:
             plan = self.slicer.plan(self._cases.data + self._cases.labels)
             binding, cost = self.slicer.binding(plan, self.slicer.shares(plan, self.batch_size))
-            self.job.budget.pin(binding)
+            binding.pinned = True
         self.job.budget.use(binding, cost, may_grow=False)
         return binding
 
@@ -138,7 +138,23 @@ class SlicedGroup(DataParallelExecutorGroup):
             return [[each.input_grads.get(name) for each in runners] for name in self.data_names]
         return [binding.input_grads[name] for name in self.data_names]
 
-    execs = _derived(lambda self: [runner.executor for runner in self._runners()])
+    def _executors(self) -> list[Executor]:
+        """After slices, each shows the outputs and the data's gradients of its device's share."""
+        step = self._step and self.finished()
+        executors = [runner.executor for runner in self._runners()]
+        if step and len(step.layout.rounds) > 1:
+            shares = zip(executors, step.results.for_metric())
+            for device, (executor, (_, outputs)) in enumerate(shares):
+                sums = {name: own[device] for name, own in step.binding.input_grads.items()}
+                executor.outputs, executor._output_dict = (
+                    outputs,
+                    dict(zip(self.output_names, outputs)),
+                )
+                executor.grad_dict.update(sums)
+                executor.grad_arrays = list(executor.grad_dict.values())
+        return executors
+
+    execs = _derived(_executors)
     slices = _derived(lambda self: [slice(*s[1:3]) for s in self._binding().layout.shares.ranges])
     data_arrays = _derived(lambda self: self._inputs(self.data_names))
     label_arrays = _derived(lambda self: self._inputs(self.label_names) or None)
@@ -171,15 +187,18 @@ class SlicedGroup(DataParallelExecutorGroup):
         given = [as_ndarray(place, each) for place, each in enumerate([*batch.data, *batch.label])]
         self._step, self._labels = None, given[len(batch.data) :]
         case = self._cases.of(batch, given, is_train)
+        inputs, rows = fed(case.feeds, given, not job.as_stock), case.facts.rows
+        if is_train and self.slicer.is_outdated_by(inputs):
+            self._cases.forget()
+            case = self._cases.of(batch, given, is_train)
         if case is not self._case:
             self._case = case
             self._describe(case.data, case.labels)
             if case.facts.rows == self.batch_size and case.data == self._cases.data:
-                job.budget.pin(case.binding)
+                case.binding.pinned = True
         binding, layout = case.binding, case.binding.layout
         job.budget.use(binding, case.cost)
 
-        inputs, rows = fed(case.feeds, given, not job.as_stock), case.facts.rows
         if sum(layout.shares.counts) > rows:
             inputs = {
                 f.name: filled(inputs[f.name], f.axis, rows, layout.shares) for f in case.feeds
@@ -252,8 +271,13 @@ class SlicedGroup(DataParallelExecutorGroup):
     def get_outputs(
         self, merge_multi_context: bool = True, begin: int = 0, end: int | None = None
     ) -> list[Any]:
-        if self._step is None:
+        if self._step is None and self._binding().layout.direct:
             return list(super().get_outputs(merge_multi_context, begin, end))
+        if self._step is None:
+            blank = [
+                mx.nd.zeros(shape, mx.cpu()) for _, shape in self.get_output_shapes()[begin:end]
+            ]
+            return blank if merge_multi_context else [[each] for each in blank]
         step, indices = self.finished(), range(len(self.output_names))[begin:end]
         if merge_multi_context and not self.job.as_stock:
             return [step.results.whole(index, self._place(0), step.facts.pad) for index in indices]

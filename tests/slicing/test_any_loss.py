@@ -29,7 +29,7 @@ LOSS_METRIC = {"eval_metric": "loss"}
 
 @mx.operator.register("toy")
 class Toy(mx.operator.CustomOpProp):
-    """Squares or centres its input; or as a loss, pulls it to 1 by the mean over rows."""
+    """Squares, centres or marks the 7 hardest rows; or as a loss, pulls them to 1 by their mean."""
 
     rows_seen = []  # noqa: RUF012
 
@@ -45,11 +45,15 @@ class Toy(mx.operator.CustomOpProp):
                 [x] = in_data
                 Toy.rows_seen.append(len(x))
                 result = x * x if kind == "square" else x - x.mean(0) if kind == "centre" else x
+                if kind == "hardest":
+                    result = x >= x.sort()[max(0, len(x) - 7)]
                 self.assign(out_data[0], req[0], result)
 
             def backward(self, req, out_grad, in_data, out_data, in_grad, aux):
                 [x], head = in_data, None if kind == "loss" else out_grad[0]
-                if kind == "loss":
+                if kind == "hardest":
+                    result = x * 0
+                elif kind == "loss":
                     result = (x - 1) / len(x)
                 else:
                     result = 2 * x * head if kind == "square" else head - head.mean(0)
@@ -368,3 +372,26 @@ def test_amp_casts_survive_slices_and_recomputing():
 def test_other_values_of_the_keywords_are_refused(options):
     with pytest.raises(ValueError, match=f"{next(iter(options))} is "):
         mxbridge.Module(classifier(), **options)
+
+
+def test_a_valid_softmax_is_exact_once_a_label_of_minus_one_turns_up():
+    symbol, (x, y) = classifier(normalization="valid"), table(16)
+    y[8:11] = -1
+    expected, start = reference(symbol, x, y, 8)
+    assert_same_weights(fit(symbol, loader(x, y, 8), start, micro_batch=3), expected)
+
+
+@pytest.mark.parametrize("options", [{"micro_batch": 3}, {"memory_limit": "1GiB"}])
+def test_an_operator_that_picks_the_hardest_rows_sees_them_all(options):
+    logits = scores()
+    hardest = toy(picked(logits, S.var("softmax_label")), "hardest")
+    symbol, (x, y) = S.MakeLoss(hardest * picked(logits, hardest * 0)), table(12)
+    expected, start = reference(symbol, x, y, 12)
+    assert_same_weights(fit(symbol, [(x, y)], start, 2, LOSS_METRIC, **options), expected)
+
+
+def test_no_trial_runs_a_head_on_another_number_of_rows():
+    places = S.stack(S.arange(8), S.var("softmax_label"))
+    symbol, (x, y) = S.MakeLoss(-S.gather_nd(S.log_softmax(scores()), places)), table(8)
+    expected, start = reference(symbol, x, y, 8)
+    assert_same_weights(fit(symbol, [(x, y)], start, 2, LOSS_METRIC, memory_limit="1GiB"), expected)

@@ -1,12 +1,13 @@
 """The same user code gives the same weights, outputs, metrics and calls on stock and on ours."""
 
 import functools
+import pickle
 import random
 
 import numpy as np
 import pytest
 from device_support import S, assert_close, classifier, devices, fit, loader, mx, table
-from legacy_programs import PROGRAMS, STOCK, Logged, language_model, scores, train, watched
+from legacy_programs import PROGRAMS, STOCK, Logged, language_model, ready, scores, train, watched
 from support import run
 
 import mxbridge
@@ -223,3 +224,22 @@ def test_a_short_last_batch_moves_the_statistics_alike_in_every_run():
     expected += 0.1 / 7 * (x[8:].mean(axis=0) - expected)
     for module in runs:
         assert_close(module.get_params()[1]["bn_moving_mean"], expected)
+
+
+def test_after_slices_the_executors_show_their_whole_share():
+    def program(mod, ctx, calls):
+        module, source = mod.Module(classifier(), context=ctx), Logged("data", calls)
+        ready(module, source.provide_data, source.provide_label, inputs_need_grad=True)
+        found = [module.get_outputs()[0].shape]
+        module.forward(source.next())
+        found += plain([each.outputs for each in module._exec_group.execs])
+        module.backward()
+        return found, [each.grad_dict["data"] for each in module._exec_group.execs]
+
+    assert_as_stock(program, 2, micro_batch=3)
+
+
+def test_an_unbound_module_can_be_pickled():
+    module = pickle.loads(pickle.dumps(mxbridge.Module(classifier(), logger=None, micro_batch=2)))
+    module.bind([("data", (8, 4))], [("softmax_label", (8,))])
+    assert len(module._exec_group.execs[0].arg_dict["data"]) == 2
