@@ -81,6 +81,8 @@ class Forecast:
     ) -> None:
         self.programs, self.devices, self.model, self.limit = programs, devices, model, limit
         self.updates, self._kept, graph = Updates(), kept, programs.graph
+        #: What other models under the same limit need on each device.
+        self.others: dict[mx.Context, int] = {}
         self.on_gpu = any(map(gpu.is_gpu, devices))
         bounded = limit and self.on_gpu and gpu.convolves(graph.network)
         self.workspace = gpu.workspace_for(limit or 0) if bounded else 0
@@ -88,22 +90,30 @@ class Forecast:
         for name in graph.weights:
             entry, trained = (graph.network.variables[name], 0), model.requests.get(name, "null")
             self._weights.append(
-                Weight(graph.bytes_of(entry), graph.types[entry], trained != "null")
+                Weight(name, graph.weights[name], graph.types[entry], trained != "null")
             )
         self._curves: dict[tuple[Part, bool, int], Curve] = {}
 
     def base(self, ctx: mx.Context) -> Need:
         """What a device needs before any executor."""
-        graph, auxiliary = self.programs.graph, set(self.programs.graph.network.auxiliary)
+        auxiliary = set(self.programs.graph.network.auxiliary)
         weights = sum(gpu.taken(weight.size, ctx) for weight in self._weights)
         gradients = sum(gpu.taken(weight.size, ctx) for weight in self._weights if weight.trained)
-        updated = [w for name, w in zip(graph.weights, self._weights) if name not in auxiliary]
+        updated = [weight for weight in self._weights if weight.name not in auxiliary]
         held = [a for own in self.model.replicas if own.ctx == ctx for a in own.states.values()]
         states = sum(gpu.taken(array.size * array.dtype().itemsize, ctx) for array in held)
         whole = self.programs.whole.trunk
         scratch = self.workspace + gpu.SUNDRIES + gpu.RANDOM_STATES * bool(whole and whole.draws)
         costs = self.updates.costs(updated, self.devices, ctx)
-        return Need(ctx, 0, weights, gradients, *costs, states, scratch * gpu.is_gpu(ctx))
+        return Need(
+            ctx,
+            0,
+            weights + self.others.get(ctx, 0),
+            gradients,
+            *costs,
+            states,
+            scratch * gpu.is_gpu(ctx),
+        )
 
     def choose(
         self, shares: Shares, wanted: int, scope: str | None, options: Sequence[bool]

@@ -52,7 +52,7 @@ def plan_memory(
     descs, count = as_descs(data_shapes) + as_descs(label_shapes), len(options.devices)
     rows, labels = count_rows(descs), [n for n in network.arguments if n.endswith("label")]
     graph = options.graph(network, descs, rows, labels)
-    limit = Budget(options.devices, memory_limit).refresh([0] * count)
+    limit = Budget(options.devices, memory_limit).refresh()
 
     trained = set(graph.weights) - set(fixed_param_names) if for_training else set()
     model = Model({name: "write" if name in trained else "null" for name in network.arguments})
@@ -63,7 +63,7 @@ def plan_memory(
     forecast.updates = Updates.of_module(optimizer, kvstore, count, graph.weights.values())
     forecast.updates.compressed = bool(compression_params)
 
-    shares = share_out(graph, rows, options.loads, loss_scope, rows)
+    shares = share_out(programs, rows, options.loads, loss_scope, rows)
     layout = lay_out(programs, shares, [options.most] * count, loss_scope)
     sizes = [each.rows for each in layout.rounds[0]]
     small = forecast.smallest(shares, loss_scope)

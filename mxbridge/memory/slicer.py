@@ -19,7 +19,7 @@ from ..slicing.network import Network
 from ..slicing.operators import counted_labels
 from ..slicing.parts import Programs
 from ..slicing.shapes import Shape, count_rows, with_rows
-from .budget import Budget
+from .budget import Account, Budget
 from .forecast import Fit, Forecast, sizes_for, tuning
 from .trial import Model
 
@@ -88,14 +88,20 @@ class Slicer:
     """One network's plans. ``unfed`` names the inputs that a batch may lack."""
 
     def __init__(
-        self, network: Network, options: Options, budget: Budget, model: Model, unfed: Sequence[str]
+        self,
+        network: Network,
+        options: Options,
+        budget: Budget,
+        account: Account,
+        model: Model,
+        unfed: Sequence[str],
     ) -> None:
         self.network, self.options, self.budget, self.model = network, options, budget, model
-        self._unfed = unfed
+        self._account, self._unfed = account, unfed
         #: The rows of a full batch.
         self.usual = 0
         self._known: dict[tuple[Any, ...], Plan] = {}
-        self._planned_for = budget.updates
+        self._planned_for = budget.version
         cuts = options.limited or (options.scope == "batch" and len(options.devices) > 1)
         self._watched = [name for name in counted_labels(network).values() if name and cuts]
         self._ignores_labels = False
@@ -120,7 +126,8 @@ class Slicer:
             most = [options.most] * len(options.devices)
             if options.memory_limit is not None:
                 kept, most = self.budget.kept, []
-                forecast = Forecast(programs, options.devices, self.model, self._refresh(), kept)
+                limit = self.budget.limit or self.budget.refresh()
+                forecast = Forecast(programs, options.devices, self.model, limit, kept)
             if len(self._known) >= _MOST_SHAPES:
                 del self._known[next(iter(self._known))]
             self._known[key] = Plan(programs, most, rows, forecast, None, {})
@@ -147,20 +154,17 @@ class Slicer:
 
     def shares(self, plan: Plan, rows: int) -> Shares:
         options = self.options
-        return share_out(
-            plan.programs.graph, rows, options.loads, options.scope, self.usual or rows
-        )
+        return share_out(plan.programs, rows, options.loads, options.scope, self.usual or rows)
 
     def settled(self, descs: Sequence[DataDesc], batch: Mapping[str, NDArray]) -> Plan:
         """The plan with its slice sizes. Under a limit, that takes trials on this batch's rows."""
-        if self._planned_for is not self.budget.updates:
-            self._planned_for = self.budget.updates
-            for key, plan in self._known.items():
-                if plan.forecast:
-                    self._known[key] = plan._replace(most=[], fit=None, bindings={})
+        if self._planned_for != self.budget.version:
+            self._outdate()
         plan, options = self.plan(descs), self.options
         if plan.forecast and not plan.fit:
             self._update(plan.forecast)
+            if self._planned_for != self.budget.version:
+                self._outdate()
             self.model.batch = batch
             try:
                 shares = self.shares(plan, plan.rows)
@@ -194,31 +198,31 @@ class Slicer:
         return plan.bindings[key]
 
     def _slice_rows(self, plan: Plan, fit: Fit, shares: Shares) -> list[int]:
-        graph, updates = plan.programs.graph, self.budget.updates
+        graph, updates = plan.programs.graph, self._account.updates
         sizes = sizes_for(fit, shares, self.options.most)
         if updates.optimizer is None:
             return sizes
         shapes = [(desc.name, desc.shape) for desc in with_rows(graph.descs, 1)]
         key = repr((shapes, len(graph.nodes), *shares, self._training))
-        earlier = self.budget.slices.get(key, sizes)
+        earlier = self._account.slices.get(key, sizes)
         fits = all(size <= most for size, most in zip(earlier, fit.largest))
-        self.budget.slices[key] = earlier if fits else sizes
-        return self.budget.slices[key]
+        self._account.slices[key] = earlier if fits else sizes
+        return self._account.slices[key]
+
+    def _outdate(self) -> None:
+        self._planned_for = self.budget.version
+        for key, plan in self._known.items():
+            if plan.forecast:
+                self._known[key] = plan._replace(most=[], fit=None, bindings={})
 
     def _update(self, forecast: Forecast) -> None:
-        self.budget.clear()
-        forecast.updates = updates = self.budget.updates
-        if self.budget.asked == "auto":
-            bases = [forecast.base(ctx) for ctx in self.options.devices]
-            held = [
-                (base.parameters + base.gradients) * bool(self.model.replicas)
-                + (base.optimizer_state + base.kvstore) * updates.begun
-                for base in bases
-            ]
-            forecast.limit = self.budget.refresh(held)
-
-    def _refresh(self) -> int | None:
-        return self.budget.limit or self.budget.refresh([0] * len(self.options.devices))
+        """Bring a forecast up to date with the optimizer, the other models and the free memory."""
+        forecast.updates, forecast.others = self._account.updates, {}
+        for ctx, base in {ctx: forecast.base(ctx) for ctx in self.options.devices}.items():
+            weights, updates = base.parameters + base.gradients, base.optimizer_state + base.kvstore
+            taken = weights * bool(self.model.replicas) + updates * forecast.updates.begun
+            forecast.others[ctx] = self.budget.book(self._account, ctx, weights + updates, taken)
+        forecast.limit = self.budget.refresh()
 
 
 def _key(descs: Sequence[DataDesc]) -> tuple[Any, ...]:

@@ -12,6 +12,7 @@ import mxnet as mx
 import numpy as np
 
 from ..slicing.custom import same_draws_afterwards
+from ..slicing.shapes import Shape
 from . import gpu
 from .meters import Meter, measured
 
@@ -22,9 +23,14 @@ _TEMPORARIES["SGLD"] = 6
 
 
 class Weight(NamedTuple):
-    size: int
+    name: str
+    shape: Shape
     dtype: np.dtype
     trained: bool
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * int(self.dtype.itemsize)
 
 
 @dataclass
@@ -74,23 +80,25 @@ class Updates:
 
         if self.optimizer is None or not total or (self.on_kvstore and (remote or not owned)):
             return 0, buffers
-        probe = min(2 << 20, max(weight.size for weight in trained))
-        state = sum(gpu.taken(w.size, ctx) * self._ratio(w.dtype, ctx, probe) for w in trained)
+        state = sum(gpu.taken(w.size, ctx) * self._ratio(w.dtype, ctx, trained) for w in trained)
         return int(state * owned / total if self.on_kvstore else state), buffers
 
-    def _ratio(self, dtype: np.dtype, ctx: mx.Context, probe: int) -> float:
+    def _ratio(self, dtype: np.dtype, ctx: mx.Context, weights: Sequence[Weight]) -> float:
         """Bytes of state and temporaries for each byte of weights."""
         if dtype not in self._ratios:
             # Horovod's wrapper would wait for the other processes.
             optimizer: Any = vars(self.optimizer).get("_optimizer", self.optimizer)
-            kind, shape = type(optimizer), (-(-probe // 4096) * 64 // dtype.itemsize, 64)
+            kind = type(optimizer)
             if kind.__module__.startswith("mxnet.") and kind.__name__ in _TEMPORARIES:
                 weight = mx.nd.zeros(64, mx.cpu(), dtype)
                 state = _bytes_in(optimizer.create_state_multi_precision(0, weight))
                 self._ratios[dtype] = state / _bytes_in(weight) + _TEMPORARIES[kind.__name__]
             else:
+                # A real weight's name and shape, since it may keep arrays of its own for each.
+                alike = [weight for weight in weights if weight.dtype == dtype]
+                probe = min(alike, key=lambda weight: abs(math.log2(weight.size) - 19))
                 self._ratios[dtype] = measured(
-                    ctx, lambda meter, device: _try(optimizer, meter, device, shape, dtype)
+                    ctx, lambda meter, on: _try(optimizer, meter, on, probe, self.on_kvstore)
                 )
         return self._ratios[dtype]
 
@@ -111,19 +119,18 @@ def _bytes_in(state: Any) -> int:
     return 0 if state is None else int(state.size * np.dtype(state.dtype).itemsize)
 
 
-def _try(
-    optimizer: Any, meter: Meter, ctx: mx.Context, shape: tuple[int, int], dtype: np.dtype
-) -> float:
+def _try(optimizer: Any, meter: Meter, ctx: mx.Context, probe: Weight, by_name: bool) -> float:
     # Its containers are copied too, so that the trial counts no update in the real one.
     spare = copy.copy(optimizer)
     own = {k: copy.copy(v) for k, v in vars(optimizer).items() if isinstance(v, (dict, list, set))}
     vars(spare).update(own, lr_scheduler=None, _all_index_update_counts={0: {}}, param_dict={})
     vars(spare).update(lr=0.1, _index_update_count={})
-    updater, index = mx.optimizer.get_updater(spare), next(iter(spare.idx2name), 0)
-    weight, gradient = (mx.nd.ones(shape, ctx, dtype) for _ in range(2))
+    number = next((key for key, name in spare.idx2name.items() if name == probe.name), 0)
+    updater, index = mx.optimizer.get_updater(spare), probe.name if by_name else number
+    weight, gradient = (mx.nd.ones(probe.shape, ctx, probe.dtype) for _ in range(2))
     before = meter.held()
     with same_draws_afterwards():
         for _ in range(2):
             updater(index, gradient, weight)
             mx.nd.waitall()
-    return round((meter.peak() - before) / _bytes_in(weight), 2)
+    return round((meter.peak() - before) / gpu.taken(probe.size, ctx), 2)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import random
-from typing import Iterator
+from typing import Callable, Iterator, TypeVar
 
 import mxnet as mx
 import numpy as np
@@ -14,6 +14,7 @@ from .graph import Graph
 from .network import alone, inputs_of
 from .rules import CONSTANT, Answer, Call, Rows
 
+Result = TypeVar("Result")
 # It gets as many of the batch's rows as fit in this many bytes, and at least the fewest.
 _BYTES, _FEWEST = 2 << 20, 5
 
@@ -29,9 +30,22 @@ def probe(graph: Graph, number: int, call: Call) -> Answer:
         return None
     weights = {graph.network.variables[name] for name in graph.weights}
     after_weights = not weights.isdisjoint(graph.network.upstream([number]))
+    return _tried(lambda: _Probe(graph, call).compare(after_weights))
+
+
+def needs_its_rows(graph: Graph, call: Call) -> bool:
+    """Whether it fails on another number of rows, but not on the graph's own."""
+
+    def runs(size: int) -> bool:
+        return bool(_tried(lambda: _Probe(graph, call, size).run(0, size, None)))
+
+    return not runs(3 if call.size == 2 else 2) and runs(call.size)
+
+
+def _tried(attempt: Callable[[], Result]) -> Result | None:
     try:
         with same_draws_afterwards():
-            return _Probe(graph, call).compare(after_weights)
+            return attempt()
     except (mx.MXNetError, RuntimeError):
         # It needs another number of rows, or meaningful values.
         with contextlib.suppress(mx.MXNetError):
@@ -51,7 +65,7 @@ def same_draws_afterwards() -> Iterator[None]:
 
 
 class _Probe:
-    def __init__(self, graph: Graph, call: Call) -> None:
+    def __init__(self, graph: Graph, call: Call, size: int = 0) -> None:
         self._call, self._ctx, self._random = call, graph.ctx, np.random.RandomState(0)
         sources = inputs_of(call.node)
         self._names = [f"input{place}" for place in range(len(sources))]
@@ -60,7 +74,7 @@ class _Probe:
         # Positive, and as an index 0 or 1.
         self._inputs = []
         per_row = sum(graph.bytes_of(e) for e, rows in zip(sources, call.rows) if rows) // call.size
-        self._size = size = max(_FEWEST, min(call.size, _BYTES // max(1, per_row)))
+        self._size = size = size or max(_FEWEST, min(call.size, _BYTES // max(1, per_row)))
         for shape, rows in zip(call.shapes, call.rows):
             if rows:
                 shape = with_length(shape, rows.axis, shape[rows.axis] // call.size * size)
@@ -68,29 +82,29 @@ class _Probe:
 
     def compare(self, after_weights: bool) -> Answer:
         size = self._size
-        output, at_rest = self._run(0, size, None)
+        output, at_rest = self.run(0, size, None)
         if any(gradient.any() for gradient in at_rest):
             return None
         head = self._random.uniform(-10, 10, output.shape)
-        _, gradients = self._run(0, size, head)
+        _, gradients = self.run(0, size, head)
         if not any(self._call.rows):
-            return CONSTANT if _close(output, self._run(0, size, None)[0]) else None
+            return CONSTANT if _close(output, self.run(0, size, None)[0]) else None
 
         if after_weights and not any(gradient.any() for gradient in gradients):
             return None
-        fewer = self._run(0, 2, None)[0].shape
+        fewer = self.run(0, 2, None)[0].shape
         axes = [axis for axis, pair in enumerate(zip(output.shape, fewer)) if pair[0] != pair[1]]
         if len(axes) != 1 or output.shape[axes[0]] % size:
             return None
         found = Rows(axes[0])
         spans = [(0, 2), (2, 3), (3, size)]
-        runs = [self._run(*span, self._cut(head, found, *span)) for span in spans]
+        runs = [self.run(*span, self._cut(head, found, *span)) for span in spans]
         if not _agree(output, [run[0] for run in runs], found):
             return None
         parts = zip(*(run[1] for run in runs))
         return found if all(map(_agree, gradients, parts, self._call.rows)) else None
 
-    def _run(
+    def run(
         self, start: int, stop: int, head: np.ndarray | None
     ) -> tuple[np.ndarray, list[np.ndarray]]:
         """The output and the inputs' gradients. No ``head`` stands for zeros."""

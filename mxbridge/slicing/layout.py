@@ -7,7 +7,6 @@ import math
 from typing import NamedTuple, Sequence
 
 from ..batch.shares import fair_shares, module_shares
-from .graph import Graph
 from .network import describe
 from .operators import SYNCHRONIZED
 from .parts import Program, Programs
@@ -67,13 +66,14 @@ def split(rows: int, loads: Sequence[float], scope: str | None, usual: int) -> l
 
 
 def share_out(
-    graph: Graph, rows: int, loads: Sequence[float], scope: str | None, usual: int
+    programs: Programs, rows: int, loads: Sequence[float], scope: str | None, usual: int
 ) -> Shares:
+    graph = programs.graph
     if SYNCHRONIZED in graph.network.operators:
         rows = max(rows, len(loads))
     counts = split(rows, loads, scope, usual)
     runs = {rows} if scope == "batch" else set(counts)
-    if runs == {graph.rows} or (not graph.fixed and all(map(graph.shapes_for, runs))):
+    if runs == {graph.rows} or (not programs.fixed and all(map(graph.shapes_for, runs))):
         return Shares(counts)
     if scope == "batch" and rows <= graph.rows:
         return Shares(fair_shares(graph.rows, loads))

@@ -84,7 +84,9 @@ class Network:
         found = self.internals.infer_shape_partial(**given)[1]
         shapes = {entry: tuple(shape or ()) for entry, shape in zip(self.entries, found)}
         for number, node in enumerate(self.nodes):
-            # MXNet leaves this unchecked, and then writes past the end of the output.
+            # MXNet leaves these two unchecked, and then goes past the end of an array.
+            if node["op"] == "stack" and len({shapes[e] for e in inputs_of(node)} - {()}) > 1:
+                raise mx.MXNetError(f"{describe(node)} can't stack arrays of different shapes.")
             if node["op"] == "Reshape":
                 old, new = shapes[inputs_of(node)[0]], shapes[number, 0]
                 if old and new and 0 < math.prod(old) != math.prod(new) > 0:

@@ -7,6 +7,7 @@ from typing import Any, Iterable, Mapping, NamedTuple, Sequence
 
 import mxnet as mx
 
+from . import custom
 from .graph import Graph
 from .network import Entry, Network, Node, attribute, draws, inputs_of, variable, with_attributes
 from .operators import FILLERS, LOSSES, NO_GRADIENT, SYNCHRONIZED, TABLE
@@ -96,6 +97,12 @@ class Part:
                 inputs = [[*moved.get(entry, entry), 0] for entry in inputs_of(node)]
                 edits[number] = {**edits.get(number, node), "inputs": inputs}
         outputs = self.outputs[: len(self.outputs) - self._blocked]
+        for place, entry in enumerate(outputs):
+            # Of an output that is listed twice, MXNet would keep only one gradient.
+            if self._trace and entry in outputs[:place]:
+                outputs[place] = add(
+                    {"op": "_copy", "name": f"to_head{place}", "inputs": [[*entry, 0]]}
+                )
         for entry in self.outputs[len(outputs) :]:
             name = f"to_head{len(outputs)}"
             outputs.append(add({"op": "BlockGrad", "name": name, "inputs": [[*entry, 0]]}))
@@ -206,6 +213,14 @@ class Programs:
         self.graph, self.views = graph, Views(graph, requests)
         self.whole = Program(self.views)
         self._cuts: dict[bool, Program] = {}
+
+    @functools.cached_property
+    def fixed(self) -> bool:
+        """Whether the symbol needs its own number of rows, even if its shapes would take others."""
+        graph = self.graph
+        if graph.fixed or "Custom" not in graph.network.operators:
+            return graph.fixed
+        return any(custom.needs_its_rows(graph, call) for call in self.views.by_shape.custom_calls)
 
     def cut(self, rigid: bool) -> Program:
         """``rigid`` says that slices have just the number of rows written into the graph."""

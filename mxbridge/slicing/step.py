@@ -97,13 +97,13 @@ class Step:
         returned = self._head_backward(out_grads) if early else {}
         for turn in layout.rounds if trunk else ():
             if not self._warm:
-                self._trunk_forward(turn, True, last=True)
-            for rows in turn:
-                self._trunk_backward(rows, out_grads, returned)
+                self._trunk_forward(turn, self.is_train, last=True)
+            assert trunk is not None
+            self._backward(trunk, {r: self._trunk_heads(r, out_grads, returned) for r in turn})
             while self._dampers:
                 self._dampers.pop().settle()
         if not early:
-            self._head_forward(layout.spans, True)
+            self._head_forward(layout.spans, self.is_train)
             self._head_backward(out_grads)
         self.ran = True
 
@@ -125,12 +125,20 @@ class Step:
             if name in self.inputs:
                 cut(self.inputs[name], self._axes[name], rows.start, rows.stop).copyto(target)
 
-    def _start(self, part: Part, runners: list[Runner]) -> None:
-        if part.synchronized:
-            # It blocks the thread that would also have to copy the next device's rows.
-            for runner in runners:
-                for array in runner.inputs.values():
-                    array.wait_to_read()
+    def _line_up(self, part: Part) -> None:
+        """SyncBatchNorm blocks a CPU context's thread, which must have no copy left to make."""
+        if part.synchronized and self.binding.replicas[0].ctx.device_type != "gpu":
+            mx.nd.waitall()
+
+    def _backward(self, part: Part, heads: dict[Slice, list[NDArray]]) -> None:
+        """One round of backward passes, from these gradients of the part's outputs."""
+        for rows, own in heads.items() if part.synchronized else ():
+            heads[rows] = [h.as_in_context(self.binding.replicas[rows.device].ctx) for h in own]
+        self._line_up(part)
+        for rows, own in heads.items():
+            self.binding.runner(part, rows).backward(own)
+        for rows in heads if self.binding.input_grads else ():
+            self._collect_input_grads(self.binding.runner(part, rows), rows)
 
     def _trunk_forward(self, turn: list[Slice], is_train: bool, last: bool) -> None:
         """``last`` says that no other forward pass comes between this and the backward pass."""
@@ -139,16 +147,13 @@ class Step:
         runners = [binding.runner(trunk, rows) for rows in turn]
         for runner, rows in zip(runners, turn):
             self._load(runner, rows)
-        self._start(trunk, runners)
-        for runner, rows in zip(runners, turn):
             replica = binding.replicas[rows.device]
-            if (
-                is_train
-                and last
-                and (found := damper(trunk, replica, rows, facts.usual, facts.pad > 0))
-            ):
-                self._dampers.append(found)
-            with _seeded(self._seeds[rows], replica.ctx) if self._seeds else _AS_IT_IS:
+            found = is_train and last and damper(trunk, replica, rows, facts.usual, facts.pad > 0)
+            self._dampers += [found] if found else []
+        self._line_up(trunk)
+        for runner, rows in zip(runners, turn):
+            ctx = binding.replicas[rows.device].ctx
+            with _seeded(self._seeds[rows], ctx) if self._seeds else _AS_IT_IS:
                 outputs = runner.executor.forward(is_train)
             if not self.ran:
                 # The next round overwrites them.
@@ -157,33 +162,35 @@ class Step:
                     outputs if stay else [o.copyto(mx.cpu()) for o in outputs]
                 )
 
-    def _trunk_backward(
+    def _trunk_heads(
         self, rows: Slice, out_grads: Sequence[NDArray], returned: dict[Slice, dict[str, NDArray]]
-    ) -> None:
-        program, trunk = self._program, self._program.trunk
+    ) -> list[NDArray]:
+        """The gradients of a slice's outputs: the caller's, and then those from the head."""
+        program, trunk, heads = (
+            self._program,
+            self._program.trunk,
+            self._heads(False, out_grads, rows),
+        )
+        if not program.two_passes:
+            return heads
         assert trunk is not None
-        runner, heads = self.binding.runner(trunk, rows), self._heads(False, out_grads, rows)
-        if program.two_passes:
-            # Every output needs an entry, though a loss or a BlockGrad never reads its own.
-            for place, output in list(enumerate(runner.executor.outputs))[len(heads) :]:
-                op = trunk.graph.nodes[trunk.outputs[place][0]]["op"]
-                unread = op in LOSSES or op in NO_GRADIENT or place >= program.borders[0].place
-                heads.append(
-                    output if unread else mx.nd.zeros(output.shape, mx.cpu(), output.dtype)
+        outputs = self.binding.runner(trunk, rows).executor.outputs
+        # Every output needs an entry, though a loss or a BlockGrad never reads its own.
+        for place, output in list(enumerate(outputs))[len(heads) :]:
+            op = trunk.graph.nodes[trunk.outputs[place][0]]["op"]
+            unread = op in LOSSES or op in NO_GRADIENT or place >= program.borders[0].place
+            heads.append(output if unread else mx.nd.zeros(output.shape, mx.cpu(), output.dtype))
+        span = next(span for span in self.layout.spans if span.start <= rows.start < span.stop)
+        for name, place, learns in program.borders:
+            value = program.value(False, place)
+            if learns and value.rows:
+                start, stop = rows.start - span.start, rows.stop - span.start
+                heads[place] = rows_of(value, returned[span][name], start, stop)
+            elif learns:
+                heads[place] = returned[span][name] * (
+                    1 if value.kind == SUM else rows.rows / span.rows
                 )
-            span = next(span for span in self.layout.spans if span.start <= rows.start < span.stop)
-            for border in program.borders:
-                if border.learns:
-                    value, whole = program.value(False, border.place), returned[span][border.name]
-                    if value.rows:
-                        whole = rows_of(
-                            value, whole, rows.start - span.start, rows.stop - span.start
-                        )
-                    elif value.kind != SUM:
-                        whole = whole * (rows.rows / span.rows)
-                    heads[border.place] = whole
-        runner.backward(heads)
-        self._collect_input_grads(runner, rows)
+        return heads
 
     def _head_forward(self, spans: Sequence[Slice], is_train: bool) -> None:
         head = self._program.head
@@ -194,7 +201,7 @@ class Step:
                 self._load(runner, span)
                 for border in self._program.borders:
                     self.results.border(border.place, span).copyto(runner.inputs[border.name])
-            self._start(head, runners)
+            self._line_up(head)
             for runner, span in zip(runners, turn):
                 outputs = runner.executor.forward(is_train)
                 self.results.head[span] = [output.copyto(mx.cpu()) for output in outputs]
@@ -203,15 +210,15 @@ class Step:
     def _head_backward(self, out_grads: Sequence[NDArray]) -> dict[Slice, dict[str, NDArray]]:
         """Each span's gradients for the trunk, on the host."""
         head, returned = self._program.head, {}
-        for span in self.layout.spans:
+        learning = [border.name for border in self._program.borders if border.learns]
+        for turn in in_rounds(self.layout.spans):
             assert head is not None
-            if self._in_head.get(span.device) != span:
-                self._head_forward([span], True)
-            runner = self.binding.runner(head, span)
-            runner.backward(self._heads(True, out_grads, span))
-            learning = [border.name for border in self._program.borders if border.learns]
-            returned[span] = {name: runner.input_grads[name].copyto(mx.cpu()) for name in learning}
-            self._collect_input_grads(runner, span)
+            if any(self._in_head.get(span.device) != span for span in turn):
+                self._head_forward(turn, self.is_train)
+            self._backward(head, {span: self._heads(True, out_grads, span) for span in turn})
+            for span in turn:
+                gradients = self.binding.runner(head, span).input_grads
+                returned[span] = {name: gradients[name].copyto(mx.cpu()) for name in learning}
         return returned
 
     def _heads(self, in_head: bool, out_grads: Sequence[NDArray], rows: Slice) -> list[NDArray]:

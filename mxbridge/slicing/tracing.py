@@ -60,6 +60,7 @@ class Trace:
         self.losses: dict[int, str] = {}
         #: The nodes that are known to relate rows to each other.
         self.mixers: list[int] = []
+        self.custom_calls: list[Call] = []
         outputs = collections.defaultdict(list)
         for entry in graph.network.entries:
             outputs[entry[0]].append(entry)
@@ -137,6 +138,8 @@ class Trace:
         op = call.node["op"]
         if op == "Custom" and not self._by_shape:
             return custom.probe(self.graph, number, call)
+        if op == "Custom":
+            self.custom_calls.append(call)
         # cuDNN keeps the generator of a fused RNN's dropout to itself.
         if op not in TABLE or (self._twice and op == "RNN" and draws(call.node)):
             return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from typing import Any, Callable, Sequence
 
@@ -21,8 +22,6 @@ class BucketingModule(Resumable, stock.BucketingModule):
     Under ``memory_limit`` each bucket gets a slice size of its own, and all stay within the one
     limit together.
     """
-
-    _module_class: type[Module] = Module
 
     def __init__(
         self,
@@ -59,7 +58,7 @@ class BucketingModule(Resumable, stock.BucketingModule):
 
     @classmethod
     def _load_with(cls, load: Any, *args: Any, **kwargs: Any) -> BucketingModule:
-        classes = {"BucketingModule": cls._loaded_as(), "Module": cls._module_class}
+        classes = {"BucketingModule": cls._loaded_as(), "Module": _Bucket}
         loaded = stock.with_globals(load, **classes)(*args, **kwargs)
         for module in loaded._buckets.values():
             module._job = loaded._job
@@ -78,7 +77,7 @@ class BucketingModule(Resumable, stock.BucketingModule):
         return self._curr_module._exec_group
 
     def _new_bucket(self, *args: Any, **kwargs: Any) -> Module:
-        module = self._module_class(*args, **kwargs)
+        module = _Bucket(*args, **kwargs)
         module._job = self._job
         return module
 
@@ -100,22 +99,28 @@ class BucketingModule(Resumable, stock.BucketingModule):
                 f"batch, but one has bucket_key={bucket_key!r} and no provide_data. Set them in "
                 "the iterator, or wrap a Gluon loader that has a BucketSampler."
             )
-        default = self._buckets[self._default_bucket_key]
-        data, labels = (
-            _for(default.data_names, data_shapes),
-            _for(default.label_names, label_shapes),
-        )
-        # A short batch may be a bucket's first, but the bucket is bound for the full ones.
-        rows = count_rows(data)
-        if not self._job.as_stock:
-            rows = max(rows, default._exec_group.batch_size)
-        data, labels = with_rows(data, rows), with_rows(labels, rows)
         switch = stock.with_globals(stock.BucketingModule.switch_bucket, Module=self._new_bucket)
-        switch(self, bucket_key, data, labels or None)
+        switch(self, bucket_key, data_shapes, label_shapes)
 
     def init_optimizer(self, *args: Any, **kwargs: Any) -> None:
         super().init_optimizer(*args, **kwargs)
         self._ready_to_fit()
+
+
+class _Bucket(Module):
+    def bind(self, data_shapes: Any, label_shapes: Any = None, *args: Any, **kwargs: Any) -> None:
+        default = kwargs.get("shared_module")
+        if default is not None and not self._job.as_stock:
+            data_shapes = _for(self.data_names, data_shapes)
+            label_shapes = _for(self.label_names, label_shapes)
+            # A short batch may be a bucket's first, but the bucket is bound for the full ones,
+            # unless its symbol takes only fewer.
+            rows = max(count_rows(data_shapes), default._exec_group.batch_size)
+            full = with_rows(data_shapes, rows), with_rows(label_shapes, rows)
+            with contextlib.suppress(ValueError):
+                super().bind(*full, *args, **kwargs)
+                return
+        super().bind(data_shapes, label_shapes, *args, **kwargs)
 
 
 def _for(names: Sequence[str], shapes: Any) -> list[DataDesc]:

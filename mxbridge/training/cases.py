@@ -54,18 +54,21 @@ class Cases:
         #: With rows on the same axes, but of no declared size.
         self.unsized = [resized(d, ()) for d in data], [resized(d, ()) for d in labels]
         self._known: dict[tuple[Any, ...], Case] = {}
-        self._planned_for = job.budget.updates
+        self._planned_for = job.budget.version
 
     def of(self, batch: Contents, given: list[NDArray], is_train: bool) -> Case:
         job = self._job
-        if self._planned_for is not job.budget.updates or len(self._known) > _MOST_CASES:
-            self._planned_for, self._known = job.budget.updates, {}
+        if self._planned_for != job.budget.version or len(self._known) > _MOST_CASES:
+            self._planned_for, self._known = job.budget.version, {}
         names = names_of(len(batch.data), batch.data_descs, job.declared[0])
         names += names_of(len(batch.label), batch.label_descs, job.declared[1])
         forms = [(arrays.shape_of(array), array.dtype) for array in given]
         key = (batch.pad, len(batch.data), is_train, *names, *forms)
         if key not in self._known:
-            self._known[key] = self._new(batch, given, names, is_train)
+            case = self._new(batch, given, names, is_train)
+            if self._planned_for != job.budget.version:
+                self._planned_for, self._known = job.budget.version, {}
+            self._known[key] = case
         return self._known[key]
 
     def forget(self) -> None:
@@ -93,7 +96,7 @@ class Cases:
         counts: list[int] = []
         for count in usual.counts:
             if (left := rows - sum(counts)) > 0:
-                counts.append(count if plan.programs.graph.fixed else min(count, left))
+                counts.append(count if plan.programs.fixed else min(count, left))
         return Shares(counts, usual.block)
 
     def _new(

@@ -29,6 +29,9 @@ from .feeding import as_ndarray, fed, filled, mismatch
 from .job import Job
 from .stock import in_legacy_mode
 
+# Under the launcher, an output stays on its device if it is at most this part of the limit.
+_SMALL = 0.02
+
 
 def _derived(get: Callable[[Any], Any]) -> Any:
     """An attribute of stock's that follows from the current binding. Its constructor sets them."""
@@ -60,7 +63,12 @@ class SlicedGroup(DataParallelExecutorGroup):
             unfed = [*self.state_names, *self._module_labels, *unnamed * (not self._module_labels)]
             model = Model(self.grad_req, self.replicas)
             self.slicer = Slicer(
-                Network(self.symbol), self.job.options, self.job.budget, model, unfed
+                Network(self.symbol),
+                self.job.options,
+                self.job.budget,
+                self.job.account,
+                model,
+                unfed,
             )
         known = [name for name in self._module_labels if name in self.arg_names]
         self._cases = Cases(self.job, self.slicer, data, labels, known)
@@ -121,7 +129,7 @@ class SlicedGroup(DataParallelExecutorGroup):
             plan = self.slicer.plan(self._cases.data + self._cases.labels)
             binding, cost = self.slicer.binding(plan, self.slicer.shares(plan, self.batch_size))
             binding.pinned = True
-        self.job.budget.use(binding, cost, may_grow=False)
+        self.job.budget.residents.use(binding, cost, may_grow=False)
         return binding
 
     def _runners(self) -> list[Runner]:
@@ -173,7 +181,7 @@ class SlicedGroup(DataParallelExecutorGroup):
             Executor.copy_params_from(holder, arg_params, aux_params, allow_extra)
         if self._case and not self.for_training:
             # For prediction, MKLDNN's fused operators keep copies of the weights.
-            self.job.budget.clear()
+            self.job.budget.residents.clear()
 
     def get_params(self, arg_params: Any, aux_params: Any) -> None:
         for state in itertools.chain.from_iterable(self.aux_arrays):
@@ -197,7 +205,7 @@ class SlicedGroup(DataParallelExecutorGroup):
             if case.facts.rows == self.batch_size and case.data == self._cases.data:
                 case.binding.pinned = True
         binding, layout = case.binding, case.binding.layout
-        job.budget.use(binding, case.cost)
+        job.budget.residents.use(binding, case.cost)
 
         if sum(layout.shares.counts) > rows:
             inputs = {
@@ -213,7 +221,7 @@ class SlicedGroup(DataParallelExecutorGroup):
         if not waits:
             self._step.forward()
         if not is_train:
-            job.budget.after_pass(is_train=False)
+            job.budget.residents.after_pass(is_train=False)
 
     def _states_for(self, binding: Binding) -> dict[str, NDArray]:
         """A copy of the states as a batch's input. A larger batch starts from zeros."""
@@ -239,9 +247,9 @@ class SlicedGroup(DataParallelExecutorGroup):
                 raise mismatch(self.data_names, names, self.data_names, list(case.label_places))
             case.trained = True
             self.job.before_backward(case.binding, case.facts.rows)
-        self.job.budget.use(case.binding, case.cost)
+        self.job.budget.residents.use(case.binding, case.cost)
         step.backward([out_grads] if isinstance(out_grads, NDArray) else out_grads or ())
-        self.job.budget.after_pass(is_train=True)
+        self.job.budget.residents.after_pass(is_train=True)
 
     def _last(self) -> tuple[Case, Step]:
         if self._case is None or self._step is None:
@@ -252,13 +260,16 @@ class SlicedGroup(DataParallelExecutorGroup):
         """The last batch's step, with its outputs computed."""
         case, step = self._last()
         if not step.ran:
-            self.job.budget.use(case.binding, case.cost)
+            self.job.budget.residents.use(case.binding, case.cost)
             step.forward()
         return step
 
-    def _place(self, device: int) -> mx.Context | None:
+    def _place(self, device: int, size: int = 0) -> mx.Context | None:
         """Results go where stock has them, unless a whole batch's may not fit there."""
-        if self.job.options.limited and not self.job.as_stock:
+        job = self.job
+        if job.options.limited and not job.as_stock:
+            return mx.cpu()
+        if job.budget.limit and (job.gathering or size > job.budget.limit * _SMALL):
             return mx.cpu()
         return None if any(self.group2ctxs) else self.contexts[device]
 
@@ -289,7 +300,11 @@ class SlicedGroup(DataParallelExecutorGroup):
         )
 
     def _placed(self, parts: Sequence[NDArray]) -> list[NDArray]:
-        return [part.as_in_context(self._place(i) or part.context) for i, part in enumerate(parts)]
+        # A lone executor's own output takes no more room.
+        copied = len(parts) > 1 or parts[0].context != self.contexts[0]
+        size = sum(part.size * part.dtype().itemsize for part in parts) * copied
+        places = [self._place(device, size) for device in range(len(parts))]
+        return [part.as_in_context(ctx or part.context) for part, ctx in zip(parts, places)]
 
     def get_input_grads(self, merge_multi_context: bool = True) -> list[Any]:
         assert self.inputs_need_grad

@@ -7,7 +7,7 @@ from typing import Callable, Sequence
 
 from mxnet.io import DataDesc
 
-from ..memory.budget import Budget
+from ..memory.budget import Account, Budget
 from ..memory.slicer import Options
 from ..slicing.binding import Binding
 from ..slicing.layout import Layout
@@ -26,10 +26,13 @@ class Job:
     def __init__(self, options: Options, as_stock: bool = False) -> None:
         self.options, self.as_stock = options, as_stock
         self.budget = Budget(options.devices, options.memory_limit)
+        self.account = Account()
         #: The data and the labels that the iterator being read declares, if one is.
         self.declared: tuple[Sequence[DataDesc], Sequence[DataDesc]] = (), ()
         #: The backward pass follows at once, so nobody can refill the batch before it.
         self.at_once = False
+        #: The launcher's ``predict`` is running, which would gather all outputs on a device.
+        self.gathering = False
         #: A number that differs from step to step.
         self.salt = 0
         #: Told of each binding when it first runs.

@@ -101,10 +101,10 @@ class Module(Resumable, stock.Module):
         if self._params_dirty and self._exec_group is not None:
             self._sync_params_from_devices()
         if self._exec_group is not None and shared_module is None:
-            job.budget.clear()
-        other = getattr(shared_module, "_job", job).budget
-        if (other.devices, other.asked) == (job.budget.devices, job.budget.asked):
-            job.budget = other
+            job.budget.residents.clear()
+        other = getattr(shared_module, "_job", job)
+        if (other.budget.devices, other.budget.asked) == (job.budget.devices, job.budget.asked):
+            job.budget, job.account = other.budget, other.account
         group = functools.partial(SlicedGroup, job=job, labels=self._label_names)
         bind = stock.with_globals(
             stock.Module.bind, DataParallelExecutorGroup=group, Module=stock.Module
@@ -154,7 +154,7 @@ class Module(Resumable, stock.Module):
 
     def borrow_optimizer(self, shared_module: mx.mod.Module) -> None:
         super().borrow_optimizer(shared_module)
-        if self._job.budget.updates.optimizer is not self._optimizer:
+        if self._job.account.updates.optimizer is not self._optimizer:
             self._plan_updates()
 
     def _plan_updates(self) -> None:
@@ -163,7 +163,8 @@ class Module(Resumable, stock.Module):
             bool(self._update_on_kvstore),
         )
         compressed = bool(self._compression_params)
-        self._job.budget.updates = Updates(self._optimizer, kind, on_kvstore, compressed)
+        self._job.account.updates = Updates(self._optimizer, kind, on_kvstore, compressed)
+        self._job.budget.version += self._job.options.memory_limit is not None
         if self._exec_group is not None:
             self._exec_group.check_memory()
 
@@ -178,7 +179,7 @@ class Module(Resumable, stock.Module):
         self._data_shapes, self._label_shapes = group.data_shapes, group.label_shapes
 
     def update(self) -> None:
-        self._job.budget.updates.begun = True
+        self._job.account.updates.begun = True
         if not self._update_on_kvstore or self._job.as_stock:
             super().update()
             return

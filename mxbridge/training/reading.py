@@ -175,7 +175,11 @@ class Reader(BaseModule):
         """Stock ``predict``, over any source. The outputs are gathered on the host."""
         if self._job.as_stock:
             options = num_batch, merge_batches, reset, always_output_list, sparse_row_id_fn
-            return super().predict(eval_data, *options)
+            self._job.gathering = True
+            try:
+                return super().predict(eval_data, *options)
+            finally:
+                self._job.gathering = False
         if isinstance(eval_data, (NDArray, np.ndarray)):
             name, dtype = self.data_names[0], np.dtype(self.data_shapes[0].dtype)
             return _on_host(super().predict(to_ndarray(name, eval_data, dtype, True)[0]))

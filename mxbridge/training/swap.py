@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from ..memory import gpu, host
+from ..memory.budget import Budget
 from ..memory.sizes import show_size
 from ..memory.slicer import Options
 from ..slicing.binding import Binding
@@ -17,6 +18,8 @@ from .reading import Reader
 def swap(micro_batch: int | None, memory_limit: str | None) -> None:
     """The aim is stock's run in less memory, so the classes leave out all their corrections."""
     announcer = _Announcer()
+    # The limit is for the script, however many modules it has.
+    budgets: dict[tuple[Any, ...], Budget] = {}
 
     class AsStock(Reader):
         @classmethod
@@ -27,6 +30,8 @@ def swap(micro_batch: int | None, memory_limit: str | None) -> None:
                 limit = host.spare_bytes() // len(devices)
             job = Job(Options(devices, loads, micro_batch, limit, "device", "auto"), as_stock=True)
             job.watcher = announcer
+            if limit is not None:
+                job.budget = budgets.setdefault(tuple(devices), job.budget)
             return job
 
         @classmethod
@@ -38,7 +43,7 @@ def swap(micro_batch: int | None, memory_limit: str | None) -> None:
         pass
 
     class BucketingModule(bucketing.BucketingModule, AsStock):
-        _module_class = Module
+        pass
 
     for theirs, ours in (stock.Module, Module), (stock.BucketingModule, BucketingModule):
         _replace(theirs, ours)

@@ -28,7 +28,7 @@ class Tracer:
         self._params, self._job = {param.name: param for param in params}, job
         optimizer = mx.optimizer.create(optimizer) if isinstance(optimizer, str) else optimizer
         # The most that a Trainer can take: a "device" kvstore, and state on every device.
-        job.budget.updates = Updates(optimizer, "device" if len(job.options.devices) > 1 else "")
+        job.account.updates = Updates(optimizer, "device" if len(job.options.devices) > 1 else "")
         job.at_once = True
         self._bound: tuple[Any, list[Any]] | None = None
         self._group: SlicedGroup
@@ -94,7 +94,7 @@ class Tracer:
                 p.name: p.grad(ctx).as_nd_ndarray() for p in params if p.grad_req != "null"
             }
             replicas.append(Replica(ctx, requests, weights, gradients))
-        job.budget.clear()
+        job.budget.residents.clear()
         stock = (
             symbol,
             job.options.devices,

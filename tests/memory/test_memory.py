@@ -7,9 +7,11 @@ import pytest
 from device_support import (
     S,
     assert_close,
+    assert_same_weights,
     batches,
     classifier,
     devices,
+    first_weights,
     fit,
     mx,
     on_each_kind,
@@ -181,3 +183,19 @@ def test_trials_leave_weights_statistics_gradients_and_draws_as_they_were():
         arrays = [a.asnumpy().tolist() for part in module.get_params() for a in part.values()]
         results.append([arrays, np.random.rand(), mx.nd.random.uniform().asscalar()])
     assert results[0] == results[1]
+
+
+def test_an_optimizer_with_arrays_of_its_own_for_each_weight_is_tried_on_a_real_one():
+    x, y = table(8)
+    masks = {name: array > 0 for name, array in first_weights(scores(), data=x.shape).items()}
+
+    class Pruning(mx.optimizer.Optimizer):
+        def update(self, index, weight, grad, state):
+            weight -= 0.1 * grad * masks[self.idx2name[index]].as_in_context(grad.context)
+
+    start = first_weights(scores(), data=x.shape)
+    modules = [
+        fit(classifier(), [(x, y)], start, 2, {"optimizer": Pruning(rescale_grad=1 / 8)}, **options)
+        for options in ({}, {"memory_limit": "1MiB"})
+    ]
+    assert_same_weights(*modules)

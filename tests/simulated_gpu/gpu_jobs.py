@@ -12,6 +12,8 @@ import mxbridge
 import mxnet as mx
 from mxnet.base import _LIB
 
+from mxbridge.training.swap import swap
+
 S, nn = mx.sym, mx.gluon.nn
 SHAPES = {"dense": (512,), "convolutional": (3, 32, 32), "recurrent": (100, 32)}
 
@@ -136,6 +138,49 @@ def buckets(rows, **options):
 
     module.fit(source, source, mx.metric.Perplexity(None), num_epoch=2, batch_end_callback=note)
     return peak(), [sizes[width] for width in (4, 8, 16)]
+
+
+def shared_with_a_predictor(limit):
+    net = S.var("data")
+    for _ in range(6):
+        net = S.relu(S.FullyConnected(net, num_hidden=2048))
+    symbol, options = (
+        S.SoftmaxOutput(net, name="softmax"),
+        {"context": gpus(), "memory_limit": limit},
+    )
+    trainer = ready(mxbridge.Module(symbol, **options), 256, 2048, optimizer="adam")
+    step(trainer, batch(256, 2048))
+    predictor = mxbridge.Module(symbol, **options)
+    shapes = [("data", (20000, 2048))], [("softmax_label", (20000,))]
+    predictor.bind(*shapes, for_training=False, shared_module=trainer)
+    predictor.forward(batch(20000, 2048))
+    return peak()
+
+
+def under_the_launcher(limit):
+    """Two modules of one script, and outputs that are larger than the limit."""
+    swap(None, limit)
+    wide = S.SoftmaxOutput(S.FullyConnected(S.var("data"), num_hidden=20000), name="softmax")
+    modules = [ready(mx.mod.Module(wide, context=gpus()), 2048, 64) for _ in range(2)]
+    for module in modules * 2:
+        step(module, batch(2048, 64))
+        module.get_outputs()[0].asnumpy()
+    modules[0].predict(mx.io.NDArrayIter(*arrays(4096, 64), 64))
+    return peak()
+
+
+def large_vocabulary(limit):
+    def language_model(width):
+        words = S.Embedding(S.var("data"), input_dim=10000, output_dim=64, name="words")
+        logits = S.FullyConnected(words.reshape((-1, 64)), num_hidden=10000, name="next")
+        return S.SoftmaxOutput(logits, S.var("label").reshape((-1,))), ["data"], ["label"]
+
+    widths = [5, 10, 20, 30, 40, 60]
+    sentences = [[1] * width for width in widths for _ in range(64)]
+    source = mx.rnn.BucketSentenceIter(sentences, 64, widths, label_name="label")
+    module = mxbridge.BucketingModule(language_model, 60, context=gpus(), memory_limit=limit)
+    module.fit(source, source, mx.metric.Perplexity(0), num_epoch=2, initializer=mx.init.Zero())
+    return peak()
 
 
 def plan_and_peaks(kvstore, frozen=False, compression_params=None):

@@ -38,6 +38,18 @@ def test_buckets_share_one_limit_and_have_slices_of_their_own(simulate):
     assert sizes[0] > sizes[1] > sizes[2]
 
 
+@pytest.mark.parametrize(
+    ("job", "limit"),
+    [
+        (jobs.shared_with_a_predictor, 500),
+        (jobs.under_the_launcher, 150),
+        (jobs.large_vocabulary, 200),
+    ],
+)
+def test_several_modules_stay_within_one_limit_together(simulate, job, limit):
+    assert limit / 2 <= simulate(job, f"{limit}MiB", settings={"count": 1}) <= limit
+
+
 def test_a_custom_loss_runs_under_a_limit_whose_trials_draw_nothing(simulate):
     peak, undisturbed = simulate(jobs.custom_loss, 40000, memory_limit="100MiB", settings=TWO)
     assert 50 <= peak <= 100

@@ -10,6 +10,7 @@ from device_support import (
     assert_close,
     assert_same_weights,
     batches,
+    bound,
     classifier,
     devices,
     fit,
@@ -44,6 +45,7 @@ class Toy(mx.operator.CustomOpProp):
             def forward(self, is_train, req, in_data, out_data, aux):
                 [x] = in_data
                 Toy.rows_seen.append(len(x))
+                assert kind != "eight" or len(x) == 8
                 result = x * x if kind == "square" else x - x.mean(0) if kind == "centre" else x
                 if kind == "hardest":
                     result = x >= x.sort()[max(0, len(x) - 7)]
@@ -395,3 +397,32 @@ def test_no_trial_runs_a_head_on_another_number_of_rows():
     symbol, (x, y) = S.MakeLoss(-S.gather_nd(S.log_softmax(scores()), places)), table(8)
     expected, start = reference(symbol, x, y, 8)
     assert_same_weights(fit(symbol, [(x, y)], start, 2, LOSS_METRIC, memory_limit="1GiB"), expected)
+
+
+def test_an_output_that_the_head_reads_too_gets_both_gradients():
+    logits, (x, y) = scores(), table(8)
+    symbol = S.Group([LOSSES["over rows"](logits, S.var("softmax_label")), logits])
+    modules = [bound(mxbridge.Module, symbol, 8, micro_batch=3), bound(mx.mod.Module, symbol, 8)]
+    for module in modules:
+        module.init_optimizer()
+        module.forward(next(batches(x, y, 8)))
+        module.backward([mx.nd.ones(8), mx.nd.array(x[:, :3])])
+        module.update()
+    assert_same_weights(*modules)
+
+
+@pytest.mark.filterwarnings("ignore:The symbol takes only")
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda x, y: S.MakeLoss(-S.gather_nd(S.log_softmax(x), S.stack(S.arange(8), y))),
+        lambda x, y: S.SoftmaxOutput(toy(x, "eight"), y),
+    ],
+    ids=["arange", "custom"],
+)
+def test_a_batch_size_that_shapes_do_not_show_takes_the_filler_as_in_stock(loss):
+    symbol, (x, y) = loss(scores(), S.var("softmax_label")), table(13)
+    start, stock = reference(classifier(), x, y, 8, epochs=0)[1], mx.mod.Module(symbol)
+    options = {"arg_params": start, "optimizer_params": SGD, "num_epoch": 2, **LOSS_METRIC}
+    stock.fit(mx.io.NDArrayIter(x, y, 8), **options)
+    assert_same_weights(fit(symbol, mx.io.NDArrayIter(x, y, 8), start, 2, LOSS_METRIC), stock)

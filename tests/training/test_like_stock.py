@@ -192,7 +192,7 @@ def test_a_bucketing_checkpoint_loads_with_the_keywords(tmp_path):
 
 
 SYNCHRONIZED = """
-import numpy as np, mxnet as mx
+import os, numpy as np, mxnet as mx
 net = mx.sym.contrib.SyncBatchNorm(mx.sym.var("data"), ndev=2, key="bn", name="bn")
 net = mx.sym.SoftmaxOutput(mx.sym.FullyConnected(net, num_hidden=2, name="fc"), name="softmax")
 x, y = np.random.RandomState(0).rand(17, 3, 2, 2), np.arange(17) % 2
@@ -203,14 +203,21 @@ def weights(kind, rows, **options):
     module.fit(mx.io.NDArrayIter(x[:rows], y[:rows], 8), num_epoch=2)
     return module.get_params()[0]["fc_weight"].asnumpy()
 
-np.testing.assert_allclose(weights(mxbridge.Module, 16), weights(mx.mod.Module, 16), atol=1e-6)
-for options in {}, {"micro_batch": 3}:
+if "MXNET_CPU_WORKER_NTHREADS" in os.environ:
+    np.testing.assert_allclose(weights(mxbridge.Module, 16), weights(mx.mod.Module, 16), atol=1e-6)
+for options in [{}, {"micro_batch": 3}] * 10:
     assert np.isfinite(weights(mxbridge.Module, 17, **options)).all()
 """
 
 
 @pytest.mark.slow
-def test_sync_batch_norm_gives_stocks_weights_and_never_leaves_a_device_waiting(tmp_path):
+@pytest.mark.parametrize("threads", [None, "4"])
+def test_sync_batch_norm_gives_stocks_weights_and_never_leaves_a_device_waiting(
+    tmp_path, monkeypatch, threads
+):
+    # With one thread for each context, stock itself may wait for a copy for ever.
+    if threads:
+        monkeypatch.setenv("MXNET_CPU_WORKER_NTHREADS", threads)
     done = run(tmp_path, SYNCHRONIZED)
     assert done.returncode == 0, done.stderr
 
@@ -243,3 +250,32 @@ def test_an_unbound_module_can_be_pickled():
     module = pickle.loads(pickle.dumps(mxbridge.Module(classifier(), logger=None, micro_batch=2)))
     module.bind([("data", (8, 4))], [("softmax_label", (8,))])
     assert len(module._exec_group.execs[0].arg_dict["data"]) == 2
+
+
+def test_buckets_may_have_their_own_labels_and_batch_sizes():
+    def task(key):
+        logits = scores(S.var("data").reshape((key, 4)))
+        return S.SoftmaxOutput(logits, S.var(f"label{key}")), ["data"], [f"label{key}"]
+
+    def program(mod, ctx, calls):
+        module = ready(mod.BucketingModule(task, 8), [("data", (8, 4))], [("label8", (8,))])
+        for key in 8, 3, 8, 3:
+            descs = [("data", (key, 4))], [(f"label{key}", (key,))]
+            x, y = map(mx.nd.array, table(key))
+            module.forward_backward(mx.io.DataBatch([x], [y], 0, None, key, *descs))
+            module.update()
+        return module.get_params()
+
+    assert_as_stock(program, 1)
+
+
+def test_backward_after_a_prediction_pass_does_not_drop_out():
+    def program(mod, ctx, calls):
+        symbol = S.SoftmaxOutput(scores(S.LayerNorm(S.Dropout(S.var("data")))), name="softmax")
+        module, source = mod.Module(symbol, context=ctx), Logged("data", calls)
+        ready(module, source.provide_data, source.provide_label, inputs_need_grad=True)
+        module.forward(source.next(), is_train=False)
+        module.backward()
+        return module._exec_group.grad_arrays[-1]
+
+    assert_as_stock(program, 1, micro_batch=3)

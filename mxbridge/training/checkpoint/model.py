@@ -73,7 +73,7 @@ class Model:
         return {
             "devices": {name: [a.copyto(mx.cpu()) for a in each] for name, each in arrays.items()},
             "optimizer": attributes.read(optimizer_of(self._module), NOT_SAVED),
-            "slices": (self._limit(), self._module._job.budget.slices),
+            "slices": (self._limit(), self._module._job.account.slices),
         }
 
     @in_legacy_mode
@@ -108,7 +108,7 @@ class Model:
         # BatchNorm's bits depend on the slices, and new trials might choose others.
         limit, slices = own["slices"]
         if limit == self._limit():
-            module._job.budget.slices.update(slices)
+            module._job.account.slices.update(slices)
 
     def _on_devices(self) -> dict[str, list[NDArray]]:
         group = self._group
