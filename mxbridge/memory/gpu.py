@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 
 import mxnet as mx
 
@@ -33,6 +34,9 @@ def empty_pool(ctx: mx.Context) -> None:
     if is_gpu(ctx):
         mx.nd.zeros(1, ctx).wait_to_read()  # empty_cache() raises before the first allocation.
     mx.nd.waitall()  # It also takes no lock.
+    # A worker reports its operation as done before it lets go of that operation's arrays.
+    time.sleep(0.002)
+    mx.nd.waitall()
     if is_gpu(ctx):
         ctx.empty_cache()
 

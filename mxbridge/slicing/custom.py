@@ -87,8 +87,14 @@ class _Probe:
             return None
         head = self._random.uniform(-10, 10, output.shape)
         _, gradients = self.run(0, size, head)
+        # A state would move once for each slice.
+        again, gradients_again = self.run(0, size, head, times=2)
+        if self._symbol.list_auxiliary_states() or not _close(output, again):
+            return None
+        if not all(map(_close, gradients, gradients_again)):
+            return None
         if not any(self._call.rows):
-            return CONSTANT if _close(output, self.run(0, size, None)[0]) else None
+            return CONSTANT
 
         if after_weights and not any(gradient.any() for gradient in gradients):
             return None
@@ -105,7 +111,7 @@ class _Probe:
         return found if all(map(_agree, gradients, parts, self._call.rows)) else None
 
     def run(
-        self, start: int, stop: int, head: np.ndarray | None
+        self, start: int, stop: int, head: np.ndarray | None, times: int = 1
     ) -> tuple[np.ndarray, list[np.ndarray]]:
         """The output and the inputs' gradients. No ``head`` stands for zeros."""
         cuts = [self._cut(a, rows, start, stop) for a, rows in zip(self._inputs, self._call.rows)]
@@ -113,10 +119,11 @@ class _Probe:
         executor = self._symbol.simple_bind(self._ctx, type_dict=self._types, **shapes)
         for name, values in zip(self._names, cuts):
             {**executor.arg_dict, **executor.aux_dict}[name][:] = values
-        [output] = executor.forward(is_train=True)
-        values = output.asnumpy()
-        given = np.zeros(values.shape) if head is None else head
-        executor.backward(mx.nd.array(given, self._ctx, output.dtype))
+        for _ in range(times):
+            [output] = executor.forward(is_train=True)
+            values = output.asnumpy()
+            given = np.zeros(values.shape) if head is None else head
+            executor.backward(mx.nd.array(given, self._ctx, output.dtype))
         gradients = [executor.grad_dict.get(name) for name in self._names]
         return values, [np.zeros(1) if g is None else g.asnumpy() for g in gradients]
 

@@ -8,6 +8,7 @@ from typing import Sequence
 import mxnet as mx
 from mxnet.ndarray import NDArray
 
+from ..batch import arrays
 from .joining import concat, cut, merge, rows_of
 from .layout import Layout, Slice
 from .rules import SUM, WHOLE
@@ -26,9 +27,12 @@ class Results:
         self.head: dict[Slice, list[NDArray]] = {}
 
     def move_to_host(self) -> None:
-        for runs in self.trunk, self.head:
-            for rows, outputs in runs.items():
-                runs[rows] = [output.copyto(mx.cpu()) for output in outputs]
+        """At once, since a queued copy would keep the executors' memory until some time later."""
+        for rows, outputs in self.trunk.items() if self._layout.direct else ():
+            self.trunk[rows] = [
+                each if 0 in each.shape else arrays.join([(each, 0, len(each))], 0)
+                for each in outputs
+            ]
 
     def value(self, index: int) -> Value:
         return self._program.value(*self._program.places[index])

@@ -80,12 +80,14 @@ class Step:
         layout, trunk = self.layout, self._program.trunk
         if self._program.two_passes and not self.ran:
             self.forward()
-        if self._seeds and out_grads and trunk and (node := unrepeatable(trunk)):
-            raise ValueError(
-                f"backward(out_grads) runs each slice again, and {describe(node)} would draw other "
-                "numbers than the outputs had. Put the loss in the symbol, or use Dropout between "
-                "layers in place of its p."
-            )
+        if (
+            trunk
+            and self.ran
+            and self.is_train
+            and not self._warm
+            and (out_grads or self._program.two_passes)
+        ):
+            self._refuse_other_draws(trunk)
         while self._undo:
             self._undo.pop().settle()
         for replica in self.binding.replicas[len(layout.rounds[0]) if layout.direct else 0 :]:
@@ -106,6 +108,21 @@ class Step:
             self._head_forward(layout.spans, self.is_train)
             self._head_backward(out_grads)
         self.ran = True
+
+    def _refuse_other_draws(self, trunk: Part) -> None:
+        """The trunk is about to run again, for gradients that came from its first outputs."""
+        if node := unrepeatable(trunk):
+            raise ValueError(
+                f"backward(out_grads) runs each slice again, and {describe(node)} would draw other "
+                "numbers than the outputs had. Put the loss in the symbol, or use Dropout between "
+                "layers in place of its p."
+            )
+        if trunk.draws and not self._seeds:
+            raise ValueError(
+                "Another module or shape has taken this one's memory between forward and backward, "
+                "and its random draws can't be repeated. Raise the memory limit, or set a "
+                "micro_batch below a device's share."
+            )
 
     def _vacate(self) -> None:
         self.results.move_to_host()

@@ -52,6 +52,8 @@ class SlicedGroup(DataParallelExecutorGroup):
         self.job, self._module_labels, self.replicas = job, labels, list(replicas)
         self._case: Case | None = None
         self._step: Step | None = None
+        #: Someone has asked for ``execs``.
+        self._shown = False
         super().__init__(*stock, **more)
 
     def bind_exec(
@@ -126,7 +128,11 @@ class SlicedGroup(DataParallelExecutorGroup):
         if self._case:
             binding, cost = self._case.binding, self._case.cost
         else:
-            plan = self.slicer.plan(self._cases.data + self._cases.labels)
+            descs, custom = (
+                self._cases.data + self._cases.labels,
+                "Custom" in self.slicer.network.operators,
+            )
+            plan = self.slicer.plan(descs) if custom else self.slicer.settled(descs, {})
             binding, cost = self.slicer.binding(plan, self.slicer.shares(plan, self.batch_size))
             binding.pinned = True
         self.job.budget.residents.use(binding, cost, may_grow=False)
@@ -148,7 +154,7 @@ class SlicedGroup(DataParallelExecutorGroup):
 
     def _executors(self) -> list[Executor]:
         """After slices, each shows the outputs and the data's gradients of its device's share."""
-        step = self._step and self.finished()
+        step, self._shown = self._step and self.finished(), True
         executors = [runner.executor for runner in self._runners()]
         if step and len(step.layout.rounds) > 1:
             shares = zip(executors, step.results.for_metric())
@@ -240,6 +246,9 @@ class SlicedGroup(DataParallelExecutorGroup):
 
     def backward(self, out_grads: Any = None) -> None:
         assert self.for_training, "re-bind with for_training=True to run backward"
+        if self._step is None and self._shown and self._binding().layout.direct:
+            super().backward(out_grads)  # The caller has run the executors forward itself.
+            return
         case, step = self._last()
         if not case.trained:
             if not self.job.as_stock and set(self._cases.label_names) - set(step.inputs):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import os
 from typing import Any, Sequence
 
 import mxnet as mx
@@ -54,13 +55,19 @@ class Module(Resumable, stock.Module):
         recompute: bool | str = False,
     ) -> None:
         check_symbol(symbol)
-        keywords = micro_batch, memory_limit, loss_scope, recompute
-        self._job = self._new_job(context, work_load_list, group2ctxs, *keywords)
+        self._keywords = micro_batch, memory_limit, loss_scope, recompute
+        self._job = self._new_job(context, work_load_list, group2ctxs, *self._keywords)
         labelled = any(name.endswith("label") for name in symbol.list_arguments())
         if label_names == ("softmax_label",) and not labelled and not self._job.as_stock:
             label_names = None
         options = self._job.options
-        rest = options.devices, list(options.loads), fixed_param_names, state_names, group2ctxs
+        rest = (
+            list(options.devices),
+            list(options.loads),
+            fixed_param_names,
+            state_names,
+            group2ctxs,
+        )
         super().__init__(symbol, data_names, label_names, logger, *rest, compression_params)
         #: The user's code pulls the rows of sparse weights that each batch needs.
         self._pulls_rows = False
@@ -102,6 +109,11 @@ class Module(Resumable, stock.Module):
             self._sync_params_from_devices()
         if self._exec_group is not None and shared_module is None:
             job.budget.residents.clear()
+        if self._context != job.options.devices:  # A subclass has changed them.
+            loads = (
+                self._work_load_list if len(self._work_load_list) == len(self._context) else None
+            )
+            job = self._job = self._new_job(self._context, loads, self._group2ctxs, *self._keywords)
         other = getattr(shared_module, "_job", job)
         if (other.budget.devices, other.budget.asked) == (job.budget.devices, job.budget.asked):
             job.budget, job.account = other.budget, other.account
@@ -165,8 +177,15 @@ class Module(Resumable, stock.Module):
         compressed = bool(self._compression_params)
         self._job.account.updates = Updates(self._optimizer, kind, on_kvstore, compressed)
         self._job.budget.version += self._job.options.memory_limit is not None
-        if self._exec_group is not None:
+        if isinstance(self._exec_group, SlicedGroup):
             self._exec_group.check_memory()
+
+    def load_optimizer_states(self, fname: str) -> None:
+        if self._job.budget.limit and self._job.account.updates.begun and os.path.isfile(fname):
+            # The old state and the new would not fit together.
+            (self._kvstore._updater if self._update_on_kvstore else self._updater).states = {}
+            self._job.budget.residents.clear()
+        super().load_optimizer_states(fname)
 
     def prepare(self, data_batch: Any, sparse_row_id_fn: Any = None) -> None:
         self._pulls_rows |= sparse_row_id_fn is not None
@@ -175,6 +194,9 @@ class Module(Resumable, stock.Module):
     def forward(self, data_batch: Any, is_train: bool | None = None) -> None:
         assert self.binded and self.params_initialized
         group, self._job.salt = self._exec_group, getattr(self._optimizer, "num_update", 0)
+        if not isinstance(group, SlicedGroup):  # A subclass has bound a group of its own.
+            super().forward(data_batch, is_train)
+            return
         group.forward(data_batch, is_train)
         self._data_shapes, self._label_shapes = group.data_shapes, group.label_shapes
 
@@ -185,7 +207,7 @@ class Module(Resumable, stock.Module):
             return
         with store.catching_up(self._kvstore, self._exec_group):
             super().update()
-        if self._exec_group.has_sparse_weights and not self._pulls_rows:
+        if getattr(self._exec_group, "has_sparse_weights", False) and not self._pulls_rows:
             store.pull_sparse_weights(self._kvstore, self._exec_group)
 
     def get_outputs(self, merge_multi_context: bool = True) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import sys
 from typing import Any
 
@@ -18,6 +19,7 @@ from .reading import Reader
 def swap(micro_batch: int | None, memory_limit: str | None) -> None:
     """The aim is stock's run in less memory, so the classes leave out all their corrections."""
     announcer = _Announcer()
+    atexit.register(announcer.at_exit)
     # The limit is for the script, however many modules it has.
     budgets: dict[tuple[Any, ...], Budget] = {}
 
@@ -30,6 +32,8 @@ def swap(micro_batch: int | None, memory_limit: str | None) -> None:
                 limit = host.spare_bytes() // len(devices)
             job = Job(Options(devices, loads, micro_batch, limit, "device", "auto"), as_stock=True)
             job.watcher = announcer
+            if memory_limit and group2ctxs:
+                job.warn("limit", "--memory-limit can't plan for group2ctxs. Use --micro-batch.")
             if limit is not None:
                 job.budget = budgets.setdefault(tuple(devices), job.budget)
             return job
@@ -66,6 +70,10 @@ class _Announcer:
 
     def __init__(self) -> None:
         self._done = False
+
+    def at_exit(self) -> None:
+        if not self._done:
+            print("mxbridge: no Module ran a batch, so the flags had no effect", file=sys.stderr)
 
     def __call__(self, binding: Binding, limit: int | None) -> None:
         if self._done:

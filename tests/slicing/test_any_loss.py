@@ -53,7 +53,10 @@ class Toy(mx.operator.CustomOpProp):
 
             def backward(self, req, out_grad, in_data, out_data, in_grad, aux):
                 [x], head = in_data, None if kind == "loss" else out_grad[0]
-                if kind == "hardest":
+                self.calls = getattr(self, "calls", 0) + 1
+                if kind == "fading":
+                    result = head / self.calls
+                elif kind == "hardest":
                     result = x * 0
                 elif kind == "loss":
                     result = (x - 1) / len(x)
@@ -390,6 +393,12 @@ def test_an_operator_that_picks_the_hardest_rows_sees_them_all(options):
     symbol, (x, y) = S.MakeLoss(hardest * picked(logits, hardest * 0)), table(12)
     expected, start = reference(symbol, x, y, 12)
     assert_same_weights(fit(symbol, [(x, y)], start, 2, LOSS_METRIC, **options), expected)
+
+
+def test_an_operator_with_a_state_runs_once_in_a_step():
+    symbol, (x, y) = S.SoftmaxOutput(toy(scores(), "fading"), name="softmax"), table(8)
+    expected, start = reference(symbol, x, y, 8)
+    assert_same_weights(fit(symbol, [(x, y)], start, micro_batch=3), expected)
 
 
 def test_no_trial_runs_a_head_on_another_number_of_rows():

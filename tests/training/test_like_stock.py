@@ -279,3 +279,26 @@ def test_backward_after_a_prediction_pass_does_not_drop_out():
         return module._exec_group.grad_arrays[-1]
 
     assert_as_stock(program, 1, micro_batch=3)
+
+
+@pytest.mark.parametrize("keywords", [{}, {"memory_limit": "10MiB"}])
+def test_a_subclass_may_choose_its_devices_late_and_run_the_executors_itself(keywords):
+    def program(mod, ctx, calls):
+        module, source = mod.Module(classifier()), Logged("data", calls)
+        module._context, module._work_load_list = ctx, [1] * len(ctx)
+        ready(module, source.provide_data, source.provide_label)
+        for executor in module._exec_group.execs:
+            executor.forward(True, data=mx.nd.ones((4, 4)), softmax_label=mx.nd.ones(4))
+        module.backward()
+        module.update()
+        return module.get_params()
+
+    assert_as_stock(program, 2, **keywords)
+
+
+def test_a_subclass_may_bind_stocks_own_group():
+    def program(mod, ctx, calls):
+        kind = type("Own", (mod.Module,), {"bind": mx.mod.Module.bind})
+        return train(kind(classifier(), context=ctx), Logged("own", []))
+
+    assert_as_stock(program, 2)
