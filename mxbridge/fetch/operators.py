@@ -105,9 +105,14 @@ class _Images:
 
     def __init__(self, calls: Any, shape: tuple[int, ...], dtype: Any) -> None:
         self._input, self._output = (_as_legacy(np.zeros(shape, dtype)) for _ in range(2))
-        self._inputs, self._outputs = list(self._input), list(self._output)
+        self._inputs = list(self._input)
+        self._outputs = [_as_legacy(np.zeros(1, np.int64)), *self._output]
         images = [mx.sym.var(f"image{row}") for row in range(shape[0])]
-        symbol = mx.sym.Group([_apply(mx.sym, calls, image) for image in images])
+        results = [_apply(mx.sym, calls, image) for image in images]
+        # An operator that writes an output is a task of its own, and splits the others' task. So
+        # a first output needs every result, and the real ones are copies that come after it.
+        first = mx.sym.add_n(*map(mx.sym.size_array, results))
+        symbol = mx.sym.Group([mx.sym.identity(each) for each in [first, *results]])
         # As parameters, the inputs are bound once and not at each call.
         self._graph = _compiled(symbol, data_indices=[], param_indices=list(range(shape[0])))
 
