@@ -92,11 +92,6 @@ def cursor_of(iterator: Any) -> int | None:
     return getattr(iterator, name) if name else None
 
 
-def epochs_set(*samplers: Any) -> list[Any]:
-    """What ``set_epoch()`` has told them, which may come after an adapter has begun the pass."""
-    return [getattr(each, "epoch", None) for each in samplers if hasattr(each, "set_epoch")]
-
-
 def rows_in(iterator: Any) -> int | None:
     """The rows of a stock iterator's pass, which has no ``len``."""
     # ImageDetIter is left out: it skips the images whose boxes an augmenter has cropped away.
@@ -217,3 +212,15 @@ class Watch:
         if len(self.moving) > 1 and not any(map(rolls_over, self.moving)):
             place += map(cursor_of, self.moving)
         return place
+
+
+class EpochsSet:
+    """Sees a call of ``set_epoch()``, which may come after an adapter has begun the pass."""
+
+    def __init__(self, *samplers: Any) -> None:
+        self._told = [
+            (each, getattr(each, "epoch", None)) for each in samplers if hasattr(each, "set_epoch")
+        ]
+
+    def changed(self) -> bool:
+        return any(getattr(each, "epoch", None) != epoch for each, epoch in self._told)

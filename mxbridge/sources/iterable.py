@@ -13,7 +13,7 @@ from mxnet.gluon.data import DataLoader
 
 from ..batch.record import Batch, looks_unstacked, unpack
 from .base import Length, PassPlan, Source, len_of
-from .inspection import cores_of, epochs_set, noting_reads
+from .inspection import EpochsSet, cores_of, noting_reads
 from .records import Records, is_data_batch
 
 
@@ -29,7 +29,7 @@ class IterableSource(Source):
         )
         self._iterable = iterable
         self._sampler = getattr(iterable, "_batch_sampler", None)
-        self._epochs_set: list[Any] = []
+        self._epochs_set = EpochsSet()
         #: The last pass, None before the first, and whether it was read to its end.
         self._last: PassPlan | None = None
         self._finished = False
@@ -44,7 +44,8 @@ class IterableSource(Source):
         doubted = self._may_go_on and last is not None
         if doubted and not _has_own_iter(self._iterable):
             raise self._spent()
-        self._last, self._finished, self._epochs_set = plan, False, self._told()
+        self._last, self._finished, sampler = plan, False, self._sampler
+        self._epochs_set = EpochsSet(self._iterable, sampler, getattr(sampler, "_sampler", None))
         batches = self._batches()
         first = next(batches, None)
         if first is None and doubted:
@@ -68,7 +69,7 @@ class IterableSource(Source):
         return Length(len_of(self._iterable))
 
     def disturbed(self) -> bool:
-        return self._epochs_set != self._told()
+        return self._epochs_set.changed()
 
     def _batches(self) -> Iterator[Batch]:
         with noting_reads(cores_of(self._iterable)) as cores:
@@ -93,9 +94,6 @@ class IterableSource(Source):
                 first.clear()
                 records = records or Records(self._iterable, item)
                 yield records.read(self, item)
-
-    def _told(self) -> list[Any]:
-        return epochs_set(self._iterable, self._sampler, getattr(self._sampler, "_sampler", None))
 
     def _spent(self) -> RuntimeError:
         return RuntimeError(

@@ -12,7 +12,7 @@ from mxnet.gluon.data import BatchSampler, RandomSampler, SequentialSampler
 
 from ..samplers.base import SeededSampler, whole
 from .base import Length, PassPlan, check_order, len_of, too_short
-from .inspection import epochs_set
+from .inspection import EpochsSet
 
 
 def order_of(sampler: Any) -> Order:
@@ -29,7 +29,7 @@ class Order:
         # Taken from the global generator without a draw, which would change the loader's order.
         self._seed = zlib.crc32(repr(_save_random_state()).encode())
         self._number = 0
-        self._epochs_set: list[Any] = []
+        self._epochs_set = EpochsSet()
         self._draws = True
         self.batch_size = getattr(sampler, "batch_size", getattr(sampler, "_batch_size", None))
         if isinstance(sampler, (list, tuple)):
@@ -54,7 +54,8 @@ class Order:
             _load_random_state(plan["numpy"], np.random)
 
     def start(self, plan: PassPlan, skip: int) -> Iterator[Any]:
-        self._number, self._epochs_set = plan["number"] + 1, self._told()
+        self._number = plan["number"] + 1
+        self._epochs_set = EpochsSet(self._sampler, getattr(self._sampler, "_sampler", None))
         return self._indices(plan, skip)
 
     def length(self) -> Length:
@@ -64,7 +65,7 @@ class Order:
         return {"sampler": type(self._sampler).__name__}
 
     def disturbed(self) -> bool:
-        return self._epochs_set != self._told()
+        return self._epochs_set.changed()
 
     def epochs(self) -> dict[str, int]:
         return {}
@@ -80,9 +81,6 @@ class Order:
         np.random.set_state(
             (*rest, has_spare, np.nextafter(spare, np.inf) if has_spare else spare + 1)
         )
-
-    def _told(self) -> list[Any]:
-        return epochs_set(self._sampler, getattr(self._sampler, "_sampler", None))
 
     def _indices(self, plan: PassPlan, skip: int) -> Iterator[Any]:
         batches = iter(self._sampler)

@@ -7,7 +7,7 @@ from typing import Any, Iterator
 from ..batch.record import Batch, unpack
 from .base import Length, len_of
 from .cursor import CursorSource
-from .inspection import epochs_set, kind_of
+from .inspection import EpochsSet, kind_of
 
 _END = object()
 
@@ -16,7 +16,7 @@ class TorchSource(CursorSource):
     def __init__(self, loader: Any) -> None:
         shared = loader if getattr(loader, "persistent_workers", False) else self
         super().__init__("PyTorch DataLoader", shared, text=True, background=loader.num_workers > 0)
-        self._epochs_set: list[Any] = []
+        self._epochs_set = EpochsSet()
         self._loader = loader
         self._items: Iterator[Any] = iter(())
         self._streams = kind_of(loader.dataset, "torch", "IterableDataset")
@@ -29,8 +29,10 @@ class TorchSource(CursorSource):
 
     def steps(self, moved: bool) -> Iterator[Batch]:
         self.close()
-        self._epochs_set = self._told()
-        self._items = iter(self._loader)
+        loader, batches = self._loader, self._loader.batch_sampler
+        samplers = loader.sampler, batches, getattr(batches, "sampler", None)
+        self._epochs_set = EpochsSet(loader.dataset, *samplers)
+        self._items = iter(loader)
         while (item := next(self._items, _END)) is not _END:
             yield unpack(item)
 
@@ -40,7 +42,7 @@ class TorchSource(CursorSource):
         return None if shared is None else (shared._sampler_iter, shared._num_yielded)
 
     def disturbed(self) -> bool:
-        return super().disturbed() or self._epochs_set != self._told()
+        return super().disturbed() or self._epochs_set.changed()
 
     def length(self) -> Length:
         loader = self._loader
@@ -56,9 +58,3 @@ class TorchSource(CursorSource):
 
     def close(self) -> None:
         self._items = iter(())  # An iterator ends its workers when the last reference to it goes.
-
-    def _told(self) -> list[Any]:
-        loader, batches = self._loader, self._loader.batch_sampler
-        return epochs_set(
-            loader.dataset, loader.sampler, batches, getattr(batches, "sampler", None)
-        )
