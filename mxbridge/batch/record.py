@@ -6,7 +6,7 @@ import copy
 import functools
 import numbers
 from collections.abc import Mapping
-from typing import Any, Hashable, Sequence
+from typing import Any, Callable, Hashable, Sequence
 
 import numpy as np
 
@@ -92,12 +92,11 @@ def unpack(item: Any, rows: int = 0, owned: bool = False) -> Batch:
             "and leave bad samples out of the dataset."
         )
     else:
-        names: list[Hashable] = []
-        values: list[Any] = []
-        _flatten(item, None, names, values, top=True)
-        batch = Batch(
-            tuple(names), values, rows, ordered=not isinstance(item, Mapping), owned=owned
-        )
+        found: list[tuple[Any, Any]] = []
+        map_fields(lambda *field: found.append(field), item, _holds_fields)
+        names = tuple([place if name is None else name for place, (name, _) in enumerate(found)])
+        batch = Batch(names, [value for _, value in found], rows)
+        batch.ordered, batch.owned = not isinstance(item, Mapping), owned
     if rows and not owned:
         batch.unstacked = looks_unstacked(item, rows)
     return batch
@@ -183,21 +182,34 @@ def _positions(count: int) -> tuple[int, ...]:
     return tuple(range(count))
 
 
-def _flatten(item: Any, name: Any, names: list[Hashable], values: list[Any], top: bool) -> None:
+def map_fields(
+    function: Callable[[Any, Any], Any],
+    item: Any,
+    holds_fields: Callable[[Any, Any, bool], bool] = lambda item, name, top: True,
+    name: Any = None,
+    top: bool = True,
+) -> Any:
+    """The same nest of tuples, lists and dicts, with ``function(name, field)`` for each field.
+
+    A name joins the keys on the way to the field with dots, and is None if there are none.
+
+    :param holds_fields: Tells a tuple or a list of fields from one that is a field itself.
+    """
+
+    def inside(key: Any, value: Any) -> Any:
+        path = key if name is None else f"{name}.{key}"
+        return map_fields(function, value, holds_fields, path, False)
+
     if hasattr(type(item), "shape"):
-        pass
-    elif isinstance(item, (tuple, list)):
-        if _holds_fields(item, name, top):
-            keys = [None if name is None else f"{name}.{place}" for place in range(len(item))]
-            for key, value in zip(getattr(item, "_fields", keys), item):
-                _flatten(value, key, names, values, False)
-            return
-    elif isinstance(item, Mapping):
-        for key, value in item.items():
-            _flatten(value, key if name is None else f"{name}.{key}", names, values, False)
-        return
-    names.append(len(names) if name is None else name)
-    values.append(item)
+        return function(name, item)
+    if isinstance(item, Mapping):
+        return {key: inside(key, value) for key, value in item.items()}
+    if not (isinstance(item, (tuple, list)) and holds_fields(item, name, top)):
+        return function(name, item)
+    if hasattr(item, "_fields"):
+        return tuple.__new__(type(item), map(inside, item._fields, item))  # type: ignore[arg-type]
+    fields = [inside(None if name is None else place, value) for place, value in enumerate(item)]
+    return fields if isinstance(item, list) else tuple(fields)
 
 
 def _holds_fields(item: Sequence[Any], name: Any, top: bool) -> bool:

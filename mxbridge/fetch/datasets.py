@@ -11,6 +11,7 @@ import numpy as np
 from mxnet.gluon.data import dataset as stock
 
 from ..batch import host
+from ..batch.record import map_fields
 from ..datasets.recordio import ImageRecords
 from .collate import collate
 
@@ -67,7 +68,7 @@ class Reader:
         self.holder: type | None = None
         if _offers_batches(base):
             self.how = f"{type(base).__name__}.__getbatch__"
-            self.read = lambda rows: _checked(base, rows, base.__getbatch__(rows))
+            self.read = lambda rows: _get_batch(base, rows)
             return
         columns = _columns(base)
         takes = [_taker(column, len(base)) for column in columns]
@@ -166,19 +167,19 @@ def _array_taker(array: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     return take
 
 
-def _checked(base: Any, rows: np.ndarray, fields: Any) -> Any:
-    if isinstance(fields, (tuple, list)):
-        checked = [_checked(base, rows, field) for field in fields]
-        return type(fields)(*checked) if hasattr(fields, "_fields") else tuple(checked)
-    if isinstance(fields, dict):
-        return {key: _checked(base, rows, field) for key, field in fields.items()}
-    if tuple(getattr(fields, "shape", ())[:1]) != rows.shape:
-        raise ValueError(
-            f"{type(base).__name__}.__getbatch__ must return arrays with one row for each of the "
-            f"{len(rows)} indices, but gave {getattr(fields, 'shape', type(fields).__name__)}."
-        )
-    # An NDArray may be the dataset's own buffer. NumPy arrays are copied further on.
-    return fields.copy() if isinstance(fields, mx.nd.NDArray) else fields
+def _get_batch(base: Any, rows: np.ndarray) -> Any:
+    def checked(_: Any, field: Any) -> Any:
+        shape = getattr(field, "shape", None)
+        if tuple(shape or ())[:1] != rows.shape:
+            raise ValueError(
+                f"{type(base).__name__}.__getbatch__ must return arrays with one row for each of "
+                f"the {len(rows)} indices, but gave {shape or type(field).__name__}."
+            )
+        # An NDArray may be the dataset's own buffer. NumPy arrays are copied further on.
+        return field.copy() if isinstance(field, mx.nd.NDArray) else field
+
+    fields = map_fields(checked, base.__getbatch__(rows))
+    return tuple(fields) if type(fields) is list else fields
 
 
 def _selection(indices: Any) -> np.ndarray:
