@@ -110,3 +110,10 @@ def test_fuzzed_images_decode_or_raise_a_value_error(tmp_path):
             assert f"key {row} at offset" in str(error)
             refused += 1
     assert 0 < refused < len(records)
+
+
+@pytest.mark.parametrize("row", [2, -3])
+def test_a_row_out_of_range_names_the_file(tmp_path, row):
+    records = ImageRecords(write_images(tmp_path, [encode(noise(8, 8))] * 2))
+    with pytest.raises(IndexError, match=rf"row {row} is out of range: .*\.rec has 2 images"):
+        records[row]

@@ -84,6 +84,10 @@ class ImageRecords(Sequence[Any]):
 
     def _read(self, row: int) -> tuple[memoryview, Any]:
         """A sample's encoded image and its label."""
+        if not -len(self) <= row < len(self):
+            raise IndexError(
+                f"row {row} is out of range: {self._file._path} has {len(self)} images."
+            )
         row = int(self._rows[row])
         parts = split(self._file[row])
         if parts is None or not parts[0]:
