@@ -191,25 +191,24 @@ def map_fields(
 ) -> Any:
     """The same nest of tuples, lists and dicts, with ``function(name, field)`` for each field.
 
-    A name joins the keys on the way to the field with dots, and is None if there are none.
+    A field's name is its name in a named tuple, or else the keys that lead to it, joined with dots.
+    It is None if there are none.
 
     :param holds_fields: Tells a tuple or a list of fields from one that is a field itself.
     """
 
-    def inside(key: Any, value: Any) -> Any:
-        path = key if name is None else f"{name}.{key}"
-        return map_fields(function, value, holds_fields, path, False)
+    def inside(value: Any, key: Any) -> Any:
+        return map_fields(function, value, holds_fields, key, False)
 
     if hasattr(type(item), "shape"):
         return function(name, item)
     if isinstance(item, Mapping):
-        return {key: inside(key, value) for key, value in item.items()}
+        return {k: inside(value, k if name is None else f"{name}.{k}") for k, value in item.items()}
     if not (isinstance(item, (tuple, list)) and holds_fields(item, name, top)):
         return function(name, item)
-    if hasattr(item, "_fields"):
-        return tuple.__new__(type(item), map(inside, item._fields, item))  # type: ignore[arg-type]
-    fields = [inside(None if name is None else place, value) for place, value in enumerate(item)]
-    return fields if isinstance(item, list) else tuple(fields)
+    keys = [None if name is None else f"{name}.{place}" for place in range(len(item))]
+    fields = list(map(inside, item, getattr(item, "_fields", keys)))
+    return getattr(item, "_make", list if isinstance(item, list) else tuple)(fields)
 
 
 def _holds_fields(item: Sequence[Any], name: Any, top: bool) -> bool:

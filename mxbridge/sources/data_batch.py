@@ -98,7 +98,7 @@ def read_batch(
             f"{type(batch).__name__} without one. Return mx.io.DataBatch([data], [label], pad=...)."
         )
     own_data, own_label = descriptors(batch, "data"), descriptors(batch, "label")
-    labels = getattr(batch, "label", None)
+    labels: Any = getattr(batch, "label", None)
     if hasattr(labels, "shape"):
         raise TypeError(
             f"a batch's label must be a list of arrays, but is one array of shape {labels.shape}. "

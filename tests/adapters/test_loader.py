@@ -1,5 +1,6 @@
 """DataIterLoader, over MXNet's own iterators."""
 
+import collections
 import itertools
 import types
 import warnings
@@ -433,3 +434,10 @@ def test_a_class_that_hides_a_cpp_iterator_is_told_what_it_lacks(tmp_path):
 
     with pytest.raises(TypeError, match="Give the class provide_data"):
         DataIterLoader(Plain())
+
+
+def test_nested_fields_have_the_names_of_the_release():
+    x, pair = np.ones(2), collections.namedtuple("Pair", "left right")
+    batch = {"a": pair(x, x), "b": {"c": x, "d": (np.ones((2, 2)), x)}}
+    (found,) = DataIterLoader([batch], as_dict=True)
+    assert list(found) == ["left", "right", "b.c", "b.d.0", "b.d.1"]
