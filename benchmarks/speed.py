@@ -288,7 +288,8 @@ def main():
         if not args.only or measure.__name__ in args.only:
             for figure in measure(*data):
                 figures.append(figure)
-                print(f"   * - {figure.work}\n     - {figure.value:.3g}{figure.unit}", flush=True)
+                value = float(f"{figure.value:.3g}")
+                print(f"   * - {figure.work}\n     - {value:g}{figure.unit}", flush=True)
     if args.chart:
         draw(figures, args.chart)
 
