@@ -10,9 +10,9 @@ import mxnet as mx
 import numpy as np
 
 from ..batch.arrays import with_length
+from .call import CONSTANT, Answer, Call, Rows
 from .graph import Graph
 from .network import alone, inputs_of
-from .rules import CONSTANT, Answer, Call, Rows
 
 Result = TypeVar("Result")
 # It gets as many of the batch's rows as fit in this many bytes, and at least the fewest.

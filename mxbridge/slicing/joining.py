@@ -8,7 +8,7 @@ import mxnet as mx
 from mxnet.ndarray import NDArray
 
 from ..batch import arrays
-from .rules import CONSTANT, MEAN, SUM
+from .call import CONSTANT, MEAN, SUM
 from .tracing import Value
 
 

@@ -7,10 +7,10 @@ import math
 from typing import NamedTuple, Sequence
 
 from ..batch.shares import fair_shares, module_shares
+from .call import WHOLE
 from .network import describe
 from .operators import SYNCHRONIZED
 from .parts import Program, Programs
-from .rules import WHOLE
 
 
 class Slice(NamedTuple):

@@ -8,8 +8,9 @@ from __future__ import annotations
 from typing import Callable
 
 from . import rules
+from .call import CONSTANT, MEAN, SUM, Answer, Call, Rows, Rule
 from .network import Network, attribute
-from .rules import CONSTANT, MEAN, SUM, Answer, Call, Rows, Rule, along, batched
+from .rules import along, batched
 
 UNARY = """
     Activation BlockGrad Cast Dropout _copy abs amp_cast arccos arccosh arcsin arcsinh arctan
@@ -60,11 +61,8 @@ def _softmax_output(call: Call) -> Answer:
         apart = rows.axis == 0
     else:
         apart = rows.axis < len(scores) - 1 if call.get("preserve_shape") else rows.axis == 0
-    return (
-        rows
-        if apart and len(labels) > rows.axis and call.paired({0: rows.axis, 1: rows.axis})
-        else None
-    )
+    paired = len(labels) > rows.axis and call.paired({0: rows.axis, 1: rows.axis})
+    return rows if apart and paired else None
 
 
 def _regression(call: Call) -> Answer:

@@ -8,10 +8,10 @@ from typing import Any, Iterable, Mapping, NamedTuple, Sequence
 import mxnet as mx
 
 from . import custom
+from .call import MEAN, WHOLE
 from .graph import Graph
 from .network import Entry, Network, Node, attribute, draws, inputs_of, variable, with_attributes
 from .operators import FILLERS, LOSSES, NO_GRADIENT, SYNCHRONIZED, TABLE
-from .rules import MEAN, WHOLE
 from .shapes import Shape, with_rows
 from .tracing import Trace, Value
 

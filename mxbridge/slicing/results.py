@@ -9,9 +9,9 @@ import mxnet as mx
 from mxnet.ndarray import NDArray
 
 from ..batch import arrays
+from .call import SUM, WHOLE
 from .joining import concat, cut, merge, rows_of
 from .layout import Layout, Slice
-from .rules import SUM, WHOLE
 from .tracing import Value
 
 

@@ -13,13 +13,13 @@ from mxnet.ndarray import NDArray
 from ..batch import arrays
 from ..fetch.forking import threads_paused
 from .binding import Binding, Runner
+from .call import SUM
 from .joining import cut, rows_of
 from .layout import Slice, in_rounds
 from .network import describe
 from .operators import LOSSES, NO_GRADIENT
 from .parts import Part, unrepeatable
 from .results import Results
-from .rules import SUM
 from .statistics import Statistics, damper
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ..batch.arrays import with_length
 from . import custom
+from .call import CONSTANT, MEAN, ROWS, SUM, WHOLE, Answer, Call, Rows
 from .graph import Graph
 from .network import Entry, Node, attribute, draws, inputs_of
 from .operators import (
@@ -19,7 +20,6 @@ from .operators import (
     TABLE,
     counted_labels,
 )
-from .rules import CONSTANT, MEAN, ROWS, SUM, WHOLE, Answer, Call, Rows
 from .shapes import Shape
 
 

@@ -10,9 +10,9 @@ from mxnet.io import DataDesc
 from ..memory.budget import Account, Budget
 from ..memory.slicer import Options
 from ..slicing.binding import Binding
+from ..slicing.call import MEAN, SUM, Rows
 from ..slicing.layout import Layout
 from ..slicing.network import describe, inputs_of, takes_statistics
-from ..slicing.rules import MEAN, SUM, Rows
 
 BATCH_NORM_WARNING = (
     "BatchNorm takes its statistics from each slice, not from the whole batch, so training differs "

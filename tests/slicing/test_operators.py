@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mxbridge.slicing import operators
+from mxbridge.slicing.call import CONSTANT, MEAN, ROWS, WHOLE
 from mxbridge.slicing.graph import Graph
 from mxbridge.slicing.network import Network, alone
-from mxbridge.slicing.rules import CONSTANT, MEAN, ROWS, WHOLE
 from mxbridge.slicing.tracing import Trace
 
 LENGTHS = {"a": 4, "b": 2, "c": 4, "d": 6}

@@ -323,7 +323,8 @@ def watched(mod, ctx, calls):
     monitor.toc_print = lambda: reports.append([(*line[:2], float(line[2])) for line in report()])
     weights = train(module, Logged("train", calls, 30, 10), monitor=monitor)
     executor = module._exec_group.execs[0]
-    executor.set_monitor_callback(lambda name, array: names.append(name), monitor_all=True)
+    inputs_too = not mx.__version__.startswith("1.6")  # There, stock fails on the backward pass.
+    executor.set_monitor_callback(lambda name, array: names.append(name), monitor_all=inputs_too)
     module.forward_backward(Logged("once", calls, 10, 10).next())
     seen = (
         executor.outputs[0].asnumpy(),
