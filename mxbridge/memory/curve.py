@@ -41,6 +41,7 @@ class Curve:
         takes: Callable[[int], bool],
         first: int,
         kept: dict[mx.Context, int],
+        readings: Readings,
     ) -> None:
         self._part, self.trial, self._takes, self.first, self._kept = (
             part,
@@ -49,7 +50,7 @@ class Curve:
             first,
             kept,
         )
-        self._readings: Readings = {}
+        self._readings = readings
         self._ctx = mx.cpu()
 
     def explore(self, ctx: mx.Context, room: float, wanted: int) -> None:
@@ -115,7 +116,7 @@ class Curve:
             return self._readings
 
         if choose():
-            self._readings = measured(self._ctx, work)
+            self._readings.update(measured(self._ctx, work))
 
     def _rounding(self, rows: int) -> float:
         """By what factor the pool is expected to enlarge the activations of this many rows."""

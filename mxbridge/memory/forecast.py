@@ -12,7 +12,7 @@ from ..slicing.binding import Tune
 from ..slicing.layout import Layout, Shares, lay_out
 from ..slicing.network import describe
 from ..slicing.parts import Part, Program, Programs
-from ..slicing.shapes import Shape
+from ..slicing.shapes import Shape, with_rows
 from . import gpu
 from .curve import Curve
 from .recompute import mark
@@ -230,7 +230,11 @@ class Forecast:
 
             trial = Trial(program, part, self.model, tuning(recomputes, self.workspace), recomputes)
             first = only or next(filter(takes, (1, 2, graph.rows)))
-            self._curves[key] = Curve(part, trial, takes, first, self._kept)
+            alike = repr(
+                (with_rows(graph.descs, 1), part.outputs, len(part.nodes), recomputes, only)
+            )
+            readings = self.model.readings.setdefault(alike, {})
+            self._curves[key] = Curve(part, trial, takes, first, self._kept, readings)
         return self._curves[key]
 
 

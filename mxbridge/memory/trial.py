@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import math
 from dataclasses import dataclass, field
-from typing import Iterator, Mapping, NamedTuple, Sequence
+from typing import Hashable, Iterator, Mapping, NamedTuple, Sequence
 
 import mxnet as mx
 import numpy as np
@@ -50,6 +50,8 @@ class Model:
     batch: Mapping[str, NDArray] = field(default_factory=dict)
     #: The gradients may hold something, which a trial must put back.
     in_use: bool = True
+    #: What trials have found, which a network that differs only in its constants may take over.
+    readings: dict[Hashable, dict[int, Reading]] = field(default_factory=dict)
 
 
 class Trial:

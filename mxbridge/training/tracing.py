@@ -31,6 +31,7 @@ class Tracer:
         job.account.updates = Updates(optimizer, "device" if len(job.options.devices) > 1 else "")
         job.at_once = True
         self._bound: tuple[Any, list[Any]] | None = None
+        self._outline: list[Any] = []
         self._group: SlicedGroup
 
     def backward(
@@ -95,6 +96,9 @@ class Tracer:
             }
             replicas.append(Replica(ctx, requests, weights, gradients))
         job.budget.residents.clear()
+        # A constant that changes from step to step changes no array's size, so it needs no trial.
+        outline = [requests, *(n["inputs"] if "scalar" in n["op"] else n for n in network.nodes)]
+        readings = self._group.slicer.model.readings if outline == self._outline else {}
         stock = (
             symbol,
             job.options.devices,
@@ -106,6 +110,7 @@ class Tracer:
         self._group = SlicedGroup(
             *stock, True, False, grad_req=requests, job=job, replicas=replicas
         )
+        self._group.slicer.model.readings, self._outline = readings, outline
 
 
 def _arrays_of(params: list[Parameter]) -> list[Any]:

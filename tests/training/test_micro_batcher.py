@@ -107,12 +107,13 @@ def test_a_memory_limit_changes_no_step(kind):
 
 
 @pytest.mark.slow
-def test_a_traced_loss_may_change_between_steps():
+def test_a_traced_loss_may_change_between_steps(monkeypatch):
     net, x = model(mx.cpu()), mx.nd.array(table(5)[0])
     batcher = mxbridge.MicroBatcher(net.collect_params(), mx.cpu(), memory_limit="1MiB")
     for scale in (1, 3):
         batcher.backward(lambda x: scale * net(x).sum(axis=1), x)  # noqa: B023
         assert net[1].bias.grad().asnumpy().tolist() == [5 * scale] * 3
+        monkeypatch.delattr("os.fork", raising=False)  # Another constant needs no new trial.
 
 
 @pytest.mark.parametrize(
@@ -191,3 +192,12 @@ def test_mistakes_are_named():
         limited.backward(lambda x: mx.nd.sum(net(x), axis=1), x)
     with pytest.raises(ValueError, match="not in params"):
         limited.backward(net, x)
+
+
+def test_a_traced_loss_follows_its_fields_types_and_may_leave_some_unused():
+    net = nn.Dense(1, in_units=2, use_bias=False)
+    net.initialize(mx.init.One())
+    batcher = mxbridge.MicroBatcher(net.collect_params(), mx.cpu(), memory_limit="1MiB")
+    for rows, expected in (np.ones((4, 2), "uint8"), 2), (np.full((4, 2), 0.75, "float32"), 1.5):
+        losses = batcher.backward(lambda _, x: net(x.astype("float32")), (np.arange(4), rows))
+        assert losses.asnumpy().ravel().tolist() == [expected] * 4
