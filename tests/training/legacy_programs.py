@@ -311,6 +311,30 @@ def changing_shapes(mod, ctx, calls):
     return module.get_params(), found
 
 
+@program
+def factorization_machine(mod, ctx, calls):
+    data = S.var("data", stype="csr")
+    factors = S.var("factors", shape=(6, 2), stype="row_sparse", init=mx.init.Normal(0.3))
+    alone = S.dot(S.square(data), S._internal._square_sum(factors, axis=1, keepdims=True))
+    pairs = S.square(S.dot(data, factors)).sum(axis=1, keepdims=True) - alone
+    module = mod.Module(S.LinearRegressionOutput(pairs, name="softmax"), context=ctx[0])
+    rows = mx.nd.array(np.random.rand(16, 6) * (np.random.rand(16, 6) > 0.5)).tostype("csr")
+    source = mx.io.NDArrayIter(rows, np.ones((16, 1)), 8, last_batch_handle="discard")
+    return train(module, source, eval_metric="mse", optimizer="adagrad", optimizer_params={})
+
+
+@program
+def calibration(mod, ctx, calls):
+    module, source = mod.Module(classifier(), context=ctx[0]), Logged("data", calls)
+    module.bind(source.provide_data, source.provide_label, for_training=False)
+    module.init_params(mx.init.Xavier())
+    collect = mx.contrib.quantization._collect_layer_output_min_max
+    layers = ["data", "fc1_weight", "softmax_output"]  # oneDNN renames the layers that it fuses.
+    ranges, count = collect(module, source, "int8", layers)
+    assert sorted(ranges) == layers
+    return {name: np.array(pair) for name, pair in ranges.items()}, count
+
+
 def watched(mod, ctx, calls):
     """Hooks see one run on each device, so these results hold only without slices."""
     symbol = S.SoftmaxOutput(scores(S.BatchNorm(S.var("data"), name="bn")), name="softmax")
