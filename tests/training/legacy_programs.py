@@ -347,15 +347,17 @@ def watched(mod, ctx, calls):
     monitor.toc_print = lambda: reports.append([(*line[:2], float(line[2])) for line in report()])
     weights = train(module, Logged("train", calls, 30, 10), monitor=monitor)
     executor = module._exec_group.execs[0]
-    inputs_too = not mx.__version__.startswith("1.6")  # There, stock fails on the backward pass.
-    executor.set_monitor_callback(lambda name, array: names.append(name), monitor_all=inputs_too)
+    # In 1.6, stock fails on a backward pass's inputs, and loses the hook when it reshapes.
+    recent = not mx.__version__.startswith("1.6")
+    executor.set_monitor_callback(lambda name, array: names.append(name), monitor_all=recent)
     module.forward_backward(Logged("once", calls, 10, 10).next())
     seen = (
         executor.outputs[0].asnumpy(),
         executor.arg_dict["data"].asnumpy(),
         executor.grad_dict["fc1_bias"].asnumpy(),
     )
-    module.forward(mx.io.DataBatch([mx.nd.ones((20, 4))], [mx.nd.ones(20)]), is_train=False)
+    rows = 20 if recent else 10
+    module.forward(mx.io.DataBatch([mx.nd.ones((rows, 4))], [mx.nd.ones(rows)]), is_train=False)
     mx.nd.waitall()
     return (
         weights,
