@@ -17,7 +17,7 @@ import mxnet as mx
 import mxnet.runtime
 import numpy as np
 
-from ..slicing.network import RECOMPUTED, Node, draws, to_json
+from ..slicing.network import RECOMPUTED, Node, draws, from_graph, to_json
 from .layouts import with_plain_layouts
 
 # The gradients of these don't read their inputs. An omission costs memory, never correctness.
@@ -66,7 +66,7 @@ def mark(symbol: mx.sym.Symbol, shapes: Mapping[str, Sequence[int]]) -> mx.sym.S
                 attrs["cudnn_off"] = "True"
     _read_every_rerun(nodes)
     graph.pop("node_row_ptr", None)
-    return mx.sym.load_json(json.dumps(graph))
+    return from_graph(graph)
 
 
 def _output_sizes(graph: dict[str, Any], shapes: Mapping[str, Sequence[int]]) -> np.ndarray:
@@ -76,7 +76,7 @@ def _output_sizes(graph: dict[str, Any], shapes: Mapping[str, Sequence[int]]) ->
         node if node["op"] == "null" else {**node, "name": f"node {number} "}
         for number, node in enumerate(graph["nodes"])
     ]
-    internals = mx.sym.load_json(json.dumps({**graph, "nodes": numbered})).get_internals()
+    internals = from_graph({**graph, "nodes": numbered}).get_internals()
     arguments = internals.list_arguments()
     strangers = sorted(set(shapes) - set(internals.list_inputs()))
     if strangers:

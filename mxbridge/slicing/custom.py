@@ -12,7 +12,7 @@ import numpy as np
 from ..batch.arrays import with_length
 from .call import CONSTANT, Answer, Call, Rows
 from .graph import Graph
-from .network import alone, inputs_of
+from .network import alone, inputs_of, making_custom_operators
 
 Result = TypeVar("Result")
 # It gets as many of the batch's rows as fit in this many bytes, and at least the fewest.
@@ -44,7 +44,7 @@ def needs_its_rows(graph: Graph, call: Call) -> bool:
 
 def _tried(attempt: Callable[[], Result]) -> Result | None:
     try:
-        with same_draws_afterwards():
+        with same_draws_afterwards(), making_custom_operators():
             return attempt()
     except (mx.MXNetError, RuntimeError):
         # It needs another number of rows, or meaningful values.

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import inspect
 import json
 import math
 import re
-from typing import Any, Dict, Iterable, Mapping, Sequence, Tuple
+from typing import Any, Dict, Iterable, Iterator, Mapping, Sequence, Tuple
 
 import mxnet as mx
 
@@ -39,6 +40,29 @@ def to_json(symbol: Any) -> str:
     check_symbol(symbol)
     strips_casts = "remove_amp_cast" in inspect.signature(mx.sym.Symbol.tojson).parameters
     return str(symbol.tojson(remove_amp_cast=False) if strips_casts else symbol.tojson())
+
+
+def from_graph(graph: Mapping[str, Any]) -> mx.sym.Symbol:
+    """The symbol for parsed JSON."""
+    custom = any(node["op"] == "Custom" for node in graph["nodes"])
+    with making_custom_operators() if custom else contextlib.nullcontext():
+        return mx.sym.load_json(json.dumps(graph))
+
+
+@contextlib.contextmanager
+def making_custom_operators() -> Iterator[None]:
+    """Keep the Custom operators that are made meanwhile from breaking the program's own.
+
+    MXNet has one list of the arrays that a Custom backward pass needs: that of the operator made
+    last. Any other operator fails if it lacks one of those. The empty list suits all dense ones.
+    """
+    mx.nd.waitall()
+    registry = mx.operator._registry
+    needed, registry.result_deps = registry.result_deps, set()
+    try:
+        yield
+    finally:
+        registry.result_deps = needed
 
 
 class Network:
@@ -73,7 +97,7 @@ class Network:
             "heads": [[*entry, 0] for entry in outputs],
             "attrs": self._graph.get("attrs", {}),
         }
-        return mx.sym.load_json(json.dumps(graph))
+        return from_graph(graph)
 
     def edited(self, edits: Mapping[int, Node]) -> Network:
         """With nodes replaced by others that read the same, so that all keep their numbers."""

@@ -142,8 +142,9 @@ AFTER = [
 @settings(max_examples=250)
 @given(
     body=st.sampled_from(sorted(BODIES)),
-    losses=st.lists(
-        st.tuples(st.sampled_from(sorted(LOSSES)), st.sampled_from(AFTER)), min_size=1, max_size=2
+    # Stock merges two equal losses, and loses one of their gradients.
+    losses=st.dictionaries(
+        st.sampled_from(sorted(LOSSES)), st.sampled_from(AFTER), min_size=1, max_size=2
     ),
     count=st.integers(1, 4),
     micro_batch=st.none() | st.integers(1, 4),
@@ -154,7 +155,7 @@ AFTER = [
 def test_any_network_takes_one_devices_steps(body, losses, count, micro_batch, size, last, padded):
     (x, y), label = table(size + min(size, last)), S.var("softmax_label")
     features = BODIES[body](S.var("data"))
-    outputs = [after(LOSSES[name](features, label)) for name, after in losses]
+    outputs = [after(LOSSES[name](features, label)) for name, after in losses.items()]
     symbol = S.Group([*outputs, S.BlockGrad(S.pick(features, label))])
     expected, start = reference(symbol, x, y, size)
     source = mx.io.NDArrayIter(x, y, size) if padded else loader(x, y, size)
@@ -435,3 +436,13 @@ def test_a_batch_size_that_shapes_do_not_show_takes_the_filler_as_in_stock(loss)
     options = {"arg_params": start, "optimizer_params": SGD, "num_epoch": 2, **LOSS_METRIC}
     stock.fit(mx.io.NDArrayIter(x, y, 8), **options)
     assert_same_weights(fit(symbol, mx.io.NDArrayIter(x, y, 8), start, 2, LOSS_METRIC), stock)
+
+
+@pytest.mark.parametrize("options", [{"micro_batch": 2}, {"recompute": True}])
+def test_binding_a_custom_layer_leaves_another_modules_custom_loss_working(options):
+    layered = S.SoftmaxOutput(toy(scores(), "square"), name="softmax")
+    symbol, batch = toy(scores(), "loss"), next(batches(*table(6), 6))
+    stock = bound(mx.mod.Module, symbol, 6)
+    bound(mxbridge.Module, layered, 6, **options).forward_backward(batch)
+    stock.forward_backward(mx.io.DataBatch(batch.data))
+    assert_close(stock._exec_group.grad_arrays[-1][0], (stock.get_outputs()[0] - 1).mean(axis=0))
