@@ -38,6 +38,8 @@ class Contents(NamedTuple):
     bucket_key: Any
     #: The rows of a full batch, if they are declared.
     size: int | None
+    #: How many devices' parts were joined.
+    parts: int
 
 
 def descriptors(holder: Any, side: str) -> list[DataDesc]:
@@ -105,10 +107,10 @@ def read_batch(
             "Return mx.io.DataBatch([data], [label], pad=...)."
         )
     label = [each for each in labels or () if each is not None]
-    descs = own_data or data_descs
+    descs, count = own_data or data_descs, 1
     # A list of plain numbers, however deep, is one field's rows.
     if isinstance(data[0], _LISTS) and np.ndim(first_leaf(data[0])):
-        data = _joined(data, descs, stated, 0)
+        data, count = _joined(data, descs, stated, 0), len(data)
         label = _joined(label, own_label or label_descs, stated, len(data))
     key, pad = getattr(batch, "bucket_key", None), None if ignore_pad else getattr(batch, "pad", 0)
     # Each bucket may have a batch size of its own.
@@ -124,7 +126,7 @@ def read_batch(
             )
             pad = 0
     pad, index = pad or 0, getattr(batch, "index", None)
-    return Contents(data, label, own_data, own_label, rows - pad, pad, index, key, size)
+    return Contents(data, label, own_data, own_label, rows - pad, pad, index, key, size, count)
 
 
 def pad_is_reliable(iterator: Any) -> bool:
@@ -201,6 +203,7 @@ def _without_filler(
         rows=sum(counts),
         index=index,
         size=sum(part.rows for part in parts),
+        parts=len(parts),
     )
 
 

@@ -76,7 +76,8 @@ class Records:
         stated = source.stated and source.stated(name, batch.arrays[0])
         # NCHW is what a DataDesc has if it is given no layout.
         unstated = descs and descs[0].layout in (None, "NCHW") and not stated
-        if unstated and given == found.size != nominal and shape[1:2] == (nominal,):
+        whole = nominal, nominal * found.parts  # batch_size may be one device's.
+        if unstated and given == found.size not in whole and shape[1:2] == (nominal,):
             self._doubt = (
                 f"this {source.traits.name} has batch_size={nominal}, but declares {name!r} with "
                 f"shape {shape} and no layout, so its rows are taken to be {given}. Give the "

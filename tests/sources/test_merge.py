@@ -296,6 +296,12 @@ def test_per_device_batches_are_joined_without_filler(adapter, devices, rows, si
         assert [batches_of(joined) for _ in range(2)] == [expected] * 2
 
 
+@pytest.mark.filterwarnings("error:this PerDevice")
+def test_a_devices_batch_size_that_equals_the_width_is_not_taken_for_time_major():
+    joined = DataIterLoader(PerDevice([range(4), range(4, 8)], 3))
+    assert batches_of(joined) == [[0, 1, 2, 4, 5, 6], [3, 7]]
+
+
 def test_predict_returns_each_per_device_row_once():
     ctx = [mx.cpu(0), mx.cpu(1)]
     data_iter = DataLoaderIter(PerDevice([range(5), range(5, 9)], 2), label_name=None, ctx=ctx)
