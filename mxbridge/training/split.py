@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping, Sequence
+from typing import Any, Sequence
 
 from mxnet import Context
 
 from ..batch import arrays
 from ..batch.casting import to_ndarray, to_numpy
 from ..batch.placing import contexts, send
+from ..batch.record import map_fields
 from ..batch.shares import fair_shares, work_loads
 
 
@@ -34,14 +35,7 @@ def split_batch(
     rows: dict[object, int] = {}
 
     def split(name: object, item: Any) -> Any:
-        if isinstance(item, Mapping):
-            return {
-                key: split(key if item is batch else f"{name}.{key}", value)
-                for key, value in item.items()
-            }
-        if isinstance(item, (tuple, list)):
-            fields = [split(len(rows), value) for value in item]
-            return type(item)(*fields) if hasattr(item, "_fields") else type(item)(fields)
+        name = len(rows) if name is None else name
         if not hasattr(item, "shape"):
             raise TypeError(
                 f"split_batch takes arrays, or tuples, lists and dicts of them, but found a "
@@ -66,4 +60,4 @@ def split_batch(
             )
         return send(name, item, axis % len(shape), fair_shares(shape[axis], loads), devices)
 
-    return split(0, batch)
+    return map_fields(split, batch)

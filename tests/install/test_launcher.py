@@ -242,7 +242,7 @@ print(json.dumps({
     "calls": calls,
     "numbers": [
         *module.get_params()[0]["fc_weight"].asnumpy().ravel().tolist(),
-        module.score(source, "ce")[0][1],
+        float(module.score(source, "ce")[0][1]),
         *module.predict(source).asnumpy().ravel().tolist(),
     ],
 }))
