@@ -19,6 +19,7 @@ from mxnet.util import is_np_array
 
 from ..batch import arrays, host
 from ..batch.casting import to_ndarray
+from . import flips
 
 NAMES = {
     stock.RandomFlipLeftRight: "random_flip_left_right",
@@ -31,10 +32,6 @@ NAMES = {
     stock.RandomLighting: "random_lighting",
 }
 
-# MXNet's flips are slow, and leave the middle of an odd side uninitialised. So they get this tiny
-# image instead, and the corner that ends up first says how to turn the real one.
-_CORNERS = np.arange(4, dtype=np.uint8).reshape(2, 2, 1)
-_TURNS = [np.s_[:, :], np.s_[:, ::-1], np.s_[::-1, :], np.s_[::-1, ::-1]]
 # Above this many pixels, the call is a small part of the cost, and a graph would only add copies.
 _SMALL_IMAGE = 128 * 128
 _LARGEST_GRAPH = 128
@@ -45,13 +42,11 @@ class Operators:
 
     def __init__(self, steps: Sequence[Any]) -> None:
         self._calls = tuple((NAMES[type(step)], _arguments(step)) for step in steps)
-        self._corners = _as_legacy(_CORNERS)
 
     def on_image(self, image: Any) -> Any:
         for call in self._calls:
             if "flip" in call[0] and _is_image(getattr(image, "shape", ())):
-                corners = host.view(_apply(mx.nd, [call], self._corners))
-                image = arrays.as_numpy(image)[_TURNS[corners.item(0)]]
+                image = arrays.as_numpy(image)[flips.TURNS[flips.draw([call[0]], 1)[0]]]
             else:
                 image = _as_legacy(image)
                 out = image.copy() if _leaves_gaps(call, host.shape_of(image)) else None
@@ -62,11 +57,8 @@ class Operators:
         """The same for each group of a batch's images. It gives None if they don't suit."""
         if not all("flip" in name for name, _ in self._calls):
             return self._on_images
-        turns: list[int] = []
-        for part in _parts(count):
-            graph = _graph(_flips, _user(), self._calls, part.stop - part.start)
-            turns += host.view(graph(self._corners))[::2, 0, 0].tolist()
-        return functools.partial(_turn, iter(turns))
+        turns = iter(flips.draw([name for name, _ in self._calls], count))
+        return lambda images: _turned(images, list(itertools.islice(turns, len(images))))
 
     def _on_images(self, images: Any) -> Any:
         forms = forms_of(images)
@@ -80,24 +72,18 @@ class Operators:
         images = images if type(images) is np.ndarray else list(map(arrays.as_numpy, images))
         results = np.empty((len(images), *shape), dtype)
         for part in _parts(len(images)):
-            graph = _graph(_Images, _user(), self._calls, results[part].shape, dtype)
+            graph = _graph(_user(), self._calls, results[part].shape, dtype)
             results[part] = graph.run(images[part])
         return results
 
 
-def _turn(all_turns: Iterator[int], images: Any) -> Any:
-    turns = list(itertools.islice(all_turns, len(images)))
+def _turned(images: Any, turns: list[int]) -> Any:
     forms = forms_of(images)
     if not forms or not all(_is_image(shape) for shape, _ in forms):
         return None
-    if type(images) is not np.ndarray:
-        return [arrays.as_numpy(image)[_TURNS[turn]] for image, turn in zip(images, turns)]
-    # With the channels apart, NumPy mirrors whole rows, and ToTensor finds them in its order.
-    planes = np.empty(images.transpose(0, 3, 1, 2).shape, images.dtype)
-    for turn in set(turns):
-        chosen = np.flatnonzero(np.equal(turns, turn))
-        planes[chosen] = images.take(chosen, 0).transpose(0, 3, 1, 2)[(..., *_TURNS[turn])]
-    return planes.transpose(0, 2, 3, 1)
+    if type(images) is np.ndarray:
+        return flips.turn_all(images, turns)
+    return [arrays.as_numpy(image)[flips.TURNS[turn]] for image, turn in zip(images, turns)]
 
 
 class _Images:
@@ -108,13 +94,15 @@ class _Images:
         self._inputs = list(self._input)
         self._outputs = [_as_legacy(np.zeros(1, np.int64)), *self._output]
         images = [mx.sym.var(f"image{row}") for row in range(shape[0])]
-        results = [_apply(mx.sym, calls, image) for image in images]
+        results = [_apply(calls, image) for image in images]
         # An operator that writes an output is a task of its own, and splits the others' task. So
         # a first output needs every result, and the real ones are copies that come after it.
         first = mx.sym.add_n(*map(mx.sym.size_array, results))
         symbol = mx.sym.Group([mx.sym.identity(each) for each in [first, *results]])
         # As parameters, the inputs are bound once and not at each call.
-        self._graph = _compiled(symbol, data_indices=[], param_indices=list(range(shape[0])))
+        flags = {"data_indices": [], "param_indices": list(range(shape[0]))}
+        static = {"static_alloc": True, "static_shape": True}
+        self._graph = mx.nd.CachedOp(symbol, [*static.items(), *flags.items()])
 
     def run(self, images: Any) -> np.ndarray:
         host.wait_until_unused(self._input)
@@ -123,27 +111,16 @@ class _Images:
         return host.view(self._output)
 
 
-def _flips(calls: Any, count: int) -> Any:
-    # Only the operators that touch neither the input nor the output run as one task.
-    corners = mx.sym.identity(mx.sym.var("corners"))
-    flipped = [_apply(mx.sym, calls, corners) for _ in range(count)]
-    return _compiled(mx.sym.identity(mx.sym.concat(*flipped, dim=0)))
-
-
 @functools.lru_cache(maxsize=32)
-def _graph(build: Callable[..., Any], user: tuple[int, int], *arguments: Any) -> Any:
+def _graph(user: tuple[int, int], *arguments: Any) -> _Images:
     # A scope of our own, so that the program's unnamed symbols keep their numbers.
     with mx.name.NameManager():
-        return build(*arguments)
+        return _Images(*arguments)
 
 
 def _user() -> tuple[int, int]:
     """A graph has buffers, so each thread of each process needs its own."""
     return os.getpid(), threading.get_ident()
-
-
-def _compiled(symbol: Any, **flags: Any) -> Any:
-    return mx.nd.CachedOp(symbol, [("static_alloc", True), ("static_shape", True), *flags.items()])
 
 
 def _parts(count: int) -> Iterator[slice]:
@@ -180,9 +157,9 @@ def _arguments(step: Any) -> tuple[Any, ...]:
     return (step._alpha,) if type(step) is stock.RandomLighting else getattr(step, "_args", ())
 
 
-def _apply(api: Any, calls: Any, image: Any) -> Any:
+def _apply(calls: Any, image: Any) -> Any:
     for name, arguments in calls:
-        image = getattr(api.image, name)(image, *arguments)
+        image = getattr(mx.sym.image, name)(image, *arguments)
     return image
 
 

@@ -115,7 +115,15 @@ def test_any_chain_gives_the_loaders_bits(
     check_same(DataLoader(dataset, size, shuffle=True))
 
 
-@pytest.mark.parametrize("names", [["padded", "flip"], ["flip", "jitter", "upside down"]])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["padded", "flip"],
+        ["flip", "upside down", "flip"],
+        ["cast", "upside down", "flip"],
+        ["flip", "jitter", "upside down"],
+    ],
+)
 def test_a_large_batch_makes_the_loaders_draws_and_no_others(names):
     pixels = mx.nd.array(np.stack([noise(8, 10, row) for row in range(300)]), dtype="uint8")
     loader = DataLoader(tensors(ArrayDataset(pixels), *(STEPS[name]() for name in names)), 299)
