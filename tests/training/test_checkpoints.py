@@ -1,5 +1,6 @@
 """A job that is stopped and run again ends with the bits of an unbroken one."""
 
+import collections
 import contextlib
 import json
 import random
@@ -244,6 +245,65 @@ def test_a_metric_with_a_lambda_or_a_helper_keeps_its_count(tmp_path):
     with pytest.raises(Crash):
         job(tmp_path / "a", at(0, 2, terminate))
     assert job(tmp_path / "a") == job(tmp_path / "b")
+
+
+class Tally(mx.metric.EvalMetric):
+    """It counts in the standard library's containers, as detection metrics do."""
+
+    def reset(self):
+        self.rows, self.seen = collections.defaultdict(list), collections.Counter()
+        self.latest, self.first = collections.deque(maxlen=20), collections.OrderedDict()
+        self.unpicklable = collections.defaultdict(lambda: 0)
+
+    def update(self, labels, outputs):
+        for label, score in zip(labels[0].asnumpy().tolist(), outputs[0].asnumpy()[:, 0].tolist()):
+            self.rows[label].append(score)
+            self.seen[label] += 1
+            self.latest.append(score)
+            self.first.setdefault(label, score)
+
+    def get(self):
+        return self.name, repr([self.rows, self.seen, self.latest, self.first])
+
+    get_global = get
+
+
+def test_a_metric_that_counts_in_collections_keeps_its_count(tmp_path):
+    check_resumes(tmp_path, [(2, 2, terminate)], eval_metric=Tally("tally"))
+
+
+class Halving:
+    """A schedule that is no LRScheduler, and that remembers where it is."""
+
+    base_lr, last = 0.1, 0
+
+    def __call__(self, update):
+        if update > self.last + 3:
+            self.base_lr, self.last = self.base_lr / 2, update
+        return self.base_lr
+
+
+class Around(mx.optimizer.Optimizer):
+    """It hands its updates on, as Lookahead does."""
+
+    def __init__(self):
+        super().__init__(rescale_grad=1 / 8)
+        self.inner = mx.optimizer.Adam(0.05, rescale_grad=1 / 8)
+
+    def create_state(self, index, weight):
+        return self.inner.create_state(index, weight)
+
+    def update(self, index, weight, grad, state):
+        self.inner.update(index, weight, grad, state)
+
+
+@pytest.mark.parametrize(
+    "make", [Around, lambda: mx.optimizer.SGD(rescale_grad=1 / 8, lr_scheduler=Halving())]
+)
+def test_a_schedule_of_any_class_and_an_inner_optimizer_resume(tmp_path, make):
+    with pytest.raises(Crash):
+        run(tmp_path / "a", optimizer=make(), watch=at(1, 3, crash))
+    assert run(tmp_path / "a", optimizer=make())[0] == run(tmp_path / "b", optimizer=make())[0]
 
 
 def test_it_works_in_numpy_mode(tmp_path):

@@ -5,14 +5,19 @@ Pickling the objects would fail on a lambda, and would replace those that the us
 
 from __future__ import annotations
 
+import inspect
+from collections import Counter, OrderedDict, defaultdict, deque
 from typing import Any, Container, Iterator
 
 import numpy as np
 from mxnet.lr_scheduler import LRScheduler
 from mxnet.metric import EvalMetric
 from mxnet.ndarray import NDArray
+from mxnet.optimizer import Optimizer
 
 _SCALARS = (bool, int, float, str, bytes, type(None))
+_SEQUENCES = (list, tuple, set, frozenset, deque)
+_MAPPINGS = (dict, OrderedDict, Counter, defaultdict)
 
 
 def read(thing: Any, ignored: Container[str] = ()) -> dict[str, Any]:
@@ -42,20 +47,28 @@ def _parts(thing: Any, prefix: str = "", outer: tuple[int, ...] = ()) -> Iterato
     for name, value in vars(thing).items():
         listed = isinstance(value, (list, tuple))
         for number, part in enumerate(value if listed else [value]):
-            if _is_part(part) and id(part) not in outer:
+            if _is_part(part, prefix + name) and id(part) not in outer:
                 yield from _parts(
                     part, prefix + (f"{name}.{number}." if listed else f"{name}."), outer
                 )
 
 
-def _is_part(value: Any) -> bool:
-    # F1 and MCC count in a helper class of that module.
-    return isinstance(value, (LRScheduler, EvalMetric)) or type(value).__module__ == "mxnet.metric"
+def _is_part(value: Any, path: str) -> bool:
+    if isinstance(value, (LRScheduler, EvalMetric, Optimizer)):
+        return True
+    if "lr_scheduler" in path and callable(value):  # MXNet takes any callable for a schedule.
+        return hasattr(value, "__dict__") and not (
+            inspect.isroutine(value) or inspect.isclass(value)
+        )
+    return type(value).__module__ == "mxnet.metric"  # F1 and MCC count in a helper class there.
 
 
 def _is_data(value: Any) -> bool:
-    if type(value) is dict:
-        return all(map(_is_data, value.items()))
-    if type(value) in (list, tuple, set):
+    if type(value) in _MAPPINGS:
+        # Another factory, such as a lambda, might not pickle.
+        factory = getattr(value, "default_factory", None)
+        plain = factory in (None, *_SCALARS, *_SEQUENCES, *_MAPPINGS)
+        return plain and all(map(_is_data, value.items()))
+    if type(value) in _SEQUENCES:
         return all(map(_is_data, value))
     return type(value) in _SCALARS or isinstance(value, (np.generic, np.ndarray, NDArray))

@@ -16,16 +16,8 @@ from . import attributes
 from .optimizer import append_counts, load_counts, optimizer_of, updater_of
 
 _SYMBOL, _WEIGHTS, _STATES = "model-symbol.json", "model-0000.params", "model-0000.states"
-#: An optimizer's attributes that are in the file of states, or that each process sets for itself.
-NOT_SAVED = (
-    "_all_index_update_counts",
-    "_index_update_count",
-    "aggregate_num",
-    "allow_np_array",
-    "idx2name",
-    "param_dict",
-    "sym_info",
-)
+#: An optimizer's attributes that each process sets for itself.
+NOT_SAVED = ("aggregate_num", "allow_np_array", "idx2name", "param_dict", "sym_info")
 
 
 class Model:
