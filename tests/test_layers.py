@@ -1,5 +1,8 @@
 """Imports go one way, as docs/architecture.rst describes."""
 
+import subprocess
+import sys
+
 import grimp
 import pytest
 
@@ -26,9 +29,15 @@ def test_no_layer_imports_one_above_it_or_beside_it(graph):
     assert not graph.find_illegal_dependencies_for_layers(layers, containers={"mxbridge"})
 
 
-@pytest.mark.parametrize("module", ["mxbridge.samplers", "mxbridge.batch.shares"])
-def test_the_arithmetic_needs_no_mxnet(graph, module):
-    assert "mxnet" not in graph.find_upstream_modules(module, as_package=True)
+def test_the_samplers_and_the_shares_need_no_mxnet():
+    code = (
+        "import sys; sys.modules['mxnet'] = None\n"
+        "import mxbridge.batch.shares\n"
+        "from mxbridge import BucketSampler, EpochSampler\n"
+        "print(list(EpochSampler(4, 2)), list(BucketSampler([1, 9, 1], 2, buckets=2)))"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stdout == "[[0, 1], [2, 3]] [[0, 2], [1]]\n", done.stderr
 
 
 def test_ctypes_has_one_home(graph):

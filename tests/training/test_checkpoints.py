@@ -55,6 +55,14 @@ def check_resumes(folder, stops, **options):
     return last_seen
 
 
+def resumed_at(place, job, folder):
+    """The job's result. Being seeded, it would be the same if the job had started afresh."""
+    places = []
+    result = job(folder, watch=lambda param: places.append(param[:2]))
+    assert places[0] == place
+    return result
+
+
 @pytest.mark.parametrize(
     "source", [pytest.param(s, marks=[pytest.mark.slow] * (s == "workers")) for s in SOURCES]
 )
@@ -181,7 +189,7 @@ def test_one_fit_for_each_epoch_resumes_too(tmp_path):
 
     with pytest.raises(Crash):
         job(tmp_path / "a", at(2, 0, terminate))
-    assert job(tmp_path / "a") == job(tmp_path / "b")
+    assert resumed_at((2, 2), job, tmp_path / "a") == job(tmp_path / "b")
 
 
 @pytest.mark.parametrize("source", ["array_iter", "workers"])
@@ -219,7 +227,7 @@ def test_a_bucketing_module_resumes(tmp_path):
         with pytest.raises(Crash):
             job(tmp_path / "a", at(*stop))
     unbroken = job(tmp_path / "b")
-    assert job(tmp_path / "a") == unbroken
+    assert resumed_at((2, 5), job, tmp_path / "a") == unbroken
     assert job(tmp_path / "a")[0] == unbroken[0]
 
 
@@ -244,7 +252,7 @@ def test_a_metric_with_a_lambda_or_a_helper_keeps_its_count(tmp_path):
 
     with pytest.raises(Crash):
         job(tmp_path / "a", at(0, 2, terminate))
-    assert job(tmp_path / "a") == job(tmp_path / "b")
+    assert resumed_at((0, 4), job, tmp_path / "a") == job(tmp_path / "b")
 
 
 class Tally(mx.metric.EvalMetric):
@@ -301,9 +309,12 @@ class Around(mx.optimizer.Optimizer):
     "make", [Around, lambda: mx.optimizer.SGD(rescale_grad=1 / 8, lr_scheduler=Halving())]
 )
 def test_a_schedule_of_any_class_and_an_inner_optimizer_resume(tmp_path, make):
+    def job(folder, watch=None):
+        return run(folder, optimizer=make(), watch=watch)[0]
+
     with pytest.raises(Crash):
-        run(tmp_path / "a", optimizer=make(), watch=at(1, 3, crash))
-    assert run(tmp_path / "a", optimizer=make())[0] == run(tmp_path / "b", optimizer=make())[0]
+        job(tmp_path / "a", at(1, 3, crash))
+    assert resumed_at((1, 2), job, tmp_path / "a") == job(tmp_path / "b")
 
 
 def test_it_works_in_numpy_mode(tmp_path):
@@ -362,4 +373,5 @@ def test_kills_in_mid_write_lose_nothing_and_a_live_job_keeps_others_out(tmp_pat
                 time.sleep(delay)
             finally:
                 job.kill()
-    assert run(folder, **options)[0] == run(tmp_path / "b", **options)[0]
+    resumed, unbroken = run(folder, **options), run(tmp_path / "b", **options)
+    assert resumed[0] == unbroken[0] and len(resumed[1]) <= len(unbroken[1]) - 3

@@ -153,11 +153,13 @@ def test_modules_share_weights_and_can_be_bound_again():
 
 
 def test_a_monitor_sees_the_outputs():
-    module, monitor = bound(mxbridge.Module, classifier(), 4, **SLICED), mx.mon.Monitor(1)
+    module = bound(mxbridge.Module, classifier(), 4, **SLICED)
+    monitor = mx.mon.Monitor(1, lambda array: array.max(), "softmax_output")
     module.install_monitor(monitor)
     monitor.tic()
     module.forward(next(batches(*table(4), 4)), is_train=False)
-    assert "fc2_output" in [name for _, name, _ in monitor.toc()]
+    largest = max(float(value) for _, _, value in monitor.toc())
+    assert largest == pytest.approx(module.get_outputs()[0].asnumpy().max())
 
 
 @pytest.mark.parametrize("kvstore", [None, "local", "device"])
