@@ -28,6 +28,7 @@ from checkpoint_support import (
 from device_support import S, loader, mx, table
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from image_support import encode, noise, write_images
 
 import mxbridge
 
@@ -204,6 +205,25 @@ def test_an_order_that_cant_be_repeated_gets_a_warning(tmp_path, stop):
         run(tmp_path, watch=at(*stop))
     with pytest.warns(UserWarning, match="NDArrayIter can't reproduce the order"):
         assert run(tmp_path, seed=2)[1][-1][:2] == [2, 5]
+
+
+def test_a_long_record_file_resumes_exactly_unless_mxnet_shuffles_it(tmp_path):
+    # A file of a few batches is read to its end in each earlier epoch, which would hide this.
+    path = write_images(tmp_path, [encode(noise(8, 8, n)) for n in range(61)], np.arange(61) % 3)
+
+    def options(shuffle):
+        def records(*_):
+            return mx.io.ImageRecordIter(
+                path_imgrec=path, data_shape=(3, 8, 8), batch_size=2, shuffle=shuffle
+            )
+
+        return {"source": records, "num_epoch": 2, "checkpoint_every": 20}
+
+    check_resumes(tmp_path, [(1, 12, crash)], **options(False))
+    with pytest.raises(Crash):
+        run(tmp_path / "shuffled", watch=at(1, 12, crash), **options(True))
+    with pytest.warns(UserWarning, match="can't reproduce the order"):
+        assert run(tmp_path / "shuffled", **options(True))[1][0][:2] == [1, 9]
 
 
 def test_a_bucketing_module_resumes(tmp_path):
