@@ -77,7 +77,7 @@ def test_every_layout_reads_right(tmp_path, options, front):
     assert_reads(HDF5Dataset(path, KEYS), X, Y)
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@settings(max_examples=60)
 @given(st.data())
 def test_any_files_chunks_and_rows_match_numpy(tmp_path_factory, data):
     folder = tmp_path_factory.mktemp("files")

@@ -18,7 +18,7 @@ from mxbridge import BucketSampler, EpochSampler
 import mxnet as mx
 from mxnet.gluon.data import DataLoader, SimpleDataset
 
-quick = settings(max_examples=120, deadline=None, derandomize=True, database=None)
+quick = settings(max_examples=120)
 ORDERS = [
     {},
     {"shuffle": True},

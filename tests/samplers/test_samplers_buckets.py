@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from mxbridge import BucketSampler
 
-quick = settings(max_examples=120, deadline=None, derandomize=True, database=None)
+quick = settings(max_examples=120)
 some_lengths = st.lists(st.integers(0, 30), min_size=1, max_size=70)
 
 

@@ -68,7 +68,7 @@ def assert_trains_alike(ctx, steps, layers=lambda: (), hybrid=None, kvstore="dev
 
 @pytest.mark.slow
 @on_each_kind
-@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@settings(max_examples=40)
 @given(
     count=st.integers(1, 8),
     size=st.integers(1, 16),

@@ -51,7 +51,7 @@ LOSSES = {
 
 @pytest.mark.slow
 @on_each_kind
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@settings(max_examples=60)
 @given(
     count=st.integers(1, 8),
     size=st.integers(1, 16),
