@@ -72,6 +72,10 @@ class Module(Resumable, stock.Module):
         #: The user's code pulls the rows of sparse weights that each batch needs.
         self._pulls_rows = False
 
+    def __del__(self) -> None:
+        if getattr(self, "_kvstore", None) is not None and self._exec_group is not None:
+            store.wait_for_updates(self._exec_group)
+
     @classmethod
     def load(
         cls, prefix: str, epoch: int, load_optimizer_states: bool = False, **kwargs: Any
@@ -160,6 +164,8 @@ class Module(Resumable, stock.Module):
             kvstore = "local"
         before = self._optimizer, self._kvstore, self._updater
         super().init_optimizer(kvstore, *args, **kwargs)
+        if before[1] not in (None, self._kvstore):
+            store.wait_for_updates(self._exec_group)
         if before != (self._optimizer, self._kvstore, self._updater):
             self._plan_updates()
         self._ready_to_fit()

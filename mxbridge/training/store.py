@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import threading
 import weakref
 from typing import Any, Iterable, Iterator
 
@@ -50,3 +52,12 @@ def pull_sparse_weights(kvstore: Any, group: Any) -> None:
         if copies[0].stype == "row_sparse":
             rows = mx.nd.arange(copies[0].shape[0], ctx=mx.cpu(), dtype="int64")
             kvstore.row_sparse_pull(name, out=copies, row_ids=rows)
+
+
+def wait_for_updates(group: Any) -> None:
+    """Before a kvstore is freed, since its queued work would then crash the process."""
+    # The garbage collector may also run inside a Custom operator, which the updates wait for.
+    if threading.current_thread() is threading.main_thread():
+        with contextlib.suppress(mx.MXNetError):
+            for weight in itertools.chain.from_iterable(group.param_arrays):
+                weight.wait_to_read()

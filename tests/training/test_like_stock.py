@@ -3,6 +3,7 @@
 import functools
 import pickle
 import random
+import time
 
 import numpy as np
 import pytest
@@ -302,3 +303,20 @@ def test_a_subclass_may_bind_stocks_own_group():
         return train(kind(classifier(), context=ctx), Logged("own", []))
 
     assert_as_stock(program, 2)
+
+
+def test_a_module_that_is_dropped_waits_for_its_kvstore():
+    done = []
+
+    @mx.operator.register("slow")
+    class Slow(mx.operator.CustomOpProp):
+        def create_operator(self, ctx, shapes, dtypes):
+            backward = {"backward": lambda self, **_: done.append(time.sleep(0.05))}
+            return type("Operator", (mx.operator.CustomOp,), backward)()
+
+    symbol, source = S.MakeLoss(S.Custom(scores(), op_type="slow")), Logged("data", [])
+    module = ready(mxbridge.Module(symbol, context=devices("cpu", 2)), source.provide_data)
+    module.forward_backward(source.next())
+    module.update()
+    del module
+    assert len(done) == 2
