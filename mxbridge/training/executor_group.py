@@ -27,6 +27,7 @@ class SlicedGroup(BoundGroup):
     """The half of the group that runs a batch, and gives its results."""
 
     def forward(self, data_batch: Any, is_train: bool | None = None) -> None:
+        self.run_waiting_pass()
         job, is_train = self.job, self.for_training if is_train is None else bool(is_train)
         declared = job.declared if job.declared[0] else self._cases.unsized
         batch = read_batch(data_batch, *declared, ignore_pad=job.as_stock)
@@ -104,6 +105,25 @@ class SlicedGroup(BoundGroup):
             self.job.budget.residents.use(case.binding, case.cost)
             step.forward()
         return step
+
+    def run_waiting_pass(self) -> None:
+        """For a training pass that no ``backward`` has followed, before the model moves on.
+
+        Its outputs are those of today's weights, and on a GPU it moves BatchNorm's statistics.
+        """
+        if (step := self._step) and not step.ran:
+            try:
+                self.finished()
+            finally:
+                self._step = step if step.ran else None
+
+    def set_params(self, arg_params: Any, aux_params: Any, allow_extra: bool = False) -> None:
+        self.run_waiting_pass()
+        super().set_params(arg_params, aux_params, allow_extra)
+
+    def get_params(self, arg_params: Any, aux_params: Any) -> None:
+        self.run_waiting_pass()
+        super().get_params(arg_params, aux_params)
 
     def _place(self, device: int, size: int = 0) -> mx.Context | None:
         """Results go where stock has them, unless a whole batch's may not fit there."""

@@ -207,6 +207,8 @@ class Module(Resumable, stock.Module):
         self._data_shapes, self._label_shapes = group.data_shapes, group.label_shapes
 
     def update(self) -> None:
+        if isinstance(self._exec_group, SlicedGroup):
+            self._exec_group.run_waiting_pass()
         self._job.account.updates.begun = True
         if not self._update_on_kvstore or self._job.as_stock:
             super().update()

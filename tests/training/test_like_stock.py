@@ -320,3 +320,22 @@ def test_a_module_that_is_dropped_waits_for_its_kvstore():
     module.update()
     del module
     assert len(done) == 2
+
+
+def test_a_training_pass_without_backward_runs_on_the_weights_of_its_time():
+    def program(mod, ctx, calls):
+        module, source = mod.Module(classifier(), context=ctx), Logged("data", calls)
+        ready(module, source.provide_data, source.provide_label).forward_backward(source.next())
+        module.forward(batch := source.next())
+        module.update()
+        found = plain(module.get_outputs())
+        module.forward(batch)
+        module.init_params(mx.init.One(), force_init=True)
+        found += plain(module.get_outputs())
+        seen = []
+        module._exec_group.execs[0].set_monitor_callback(lambda name, _: seen.append(name))
+        module.forward(batch)
+        module.forward(batch)
+        return found, bool(seen)
+
+    assert_as_stock(program, 1, micro_batch=3)
