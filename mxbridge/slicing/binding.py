@@ -83,6 +83,8 @@ class Runner:
             self.executor: Executor = symbol.bind(
                 replica.ctx, arrays, written, requests, arrays, replica.group2ctx, parent
             )
+        #: The executor's own attribute is for the user, and may show a whole share's.
+        self.outputs: list[NDArray] = self.executor.outputs
         if by_hand:
             # Whoever reads or zeroes an executor's gradients means the sums.
             self.executor.grad_arrays = list(map(gradients.get, symbol.list_arguments()))

@@ -191,7 +191,7 @@ class Step:
         if not program.two_passes:
             return heads
         assert trunk is not None
-        outputs = self.binding.runner(trunk, rows).executor.outputs
+        outputs = self.binding.runner(trunk, rows).outputs
         # Every output needs an entry, though a loss or a BlockGrad never reads its own.
         for place, output in list(enumerate(outputs))[len(heads) :]:
             op = trunk.graph.nodes[trunk.outputs[place][0]]["op"]

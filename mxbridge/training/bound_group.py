@@ -138,7 +138,25 @@ class BoundGroup(DataParallelExecutorGroup):
 
     def _executors(self) -> list[Executor]:
         self._shown = True
-        return [runner.executor for runner in self._runners()]
+        binding, executors = self._binding(), [runner.executor for runner in self._runners()]
+        if head := binding.layout.program.head:
+            spans = {span.device: span for span in binding.layout.spans}
+            for device, executor in enumerate(executors):
+                inputs = binding.runner(head, spans.get(device, spans[0])).inputs
+                self._show_all_arrays(executor, self.replicas[device], inputs)
+        return executors
+
+    def _show_all_arrays(
+        self, executor: Executor, replica: Replica, inputs: dict[str, NDArray]
+    ) -> None:
+        """Also the head's. Code that clips or reads gradients by executor would miss them."""
+        arrays = {**replica.states, **inputs, **replica.weights, **executor.arg_dict}
+        gradients = {**executor.grad_dict, **replica.gradients}
+        executor._symbol = self.symbol
+        executor._arg_dict = executor._grad_dict = executor._aux_dict = None
+        executor.arg_arrays = [arrays[name] for name in self.arg_names]
+        executor.grad_arrays = [gradients.get(name) for name in self.arg_names]
+        executor.aux_arrays = [arrays[name] for name in self.aux_names]
 
     execs = _derived(lambda self: self._executors())
     slices = _derived(lambda self: [slice(*s[1:3]) for s in self._binding().layout.shares.ranges])

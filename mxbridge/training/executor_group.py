@@ -198,7 +198,7 @@ class SlicedGroup(BoundGroup):
     def _executors(self) -> list[Executor]:
         """After slices, each shows the outputs and the data's gradients of its device's share."""
         step, executors = self._step and self.finished(), super()._executors()
-        if step and len(step.layout.rounds) > 1:
+        if step and not step.layout.direct:
             shares = zip(executors, step.results.for_metric())
             for device, (executor, (_, outputs)) in enumerate(shares):
                 sums = {name: own[device] for name, own in step.binding.input_grads.items()}

@@ -339,3 +339,26 @@ def test_a_training_pass_without_backward_runs_on_the_weights_of_its_time():
         return found, bool(seen)
 
     assert_as_stock(program, 1, micro_batch=3)
+
+
+@pytest.mark.parametrize(
+    ("count", "keywords"),
+    [(1, {"micro_batch": 3}), (2, {"micro_batch": 3, "loss_scope": "device"})],
+)
+def test_gradients_that_are_clipped_through_the_executors_include_the_heads(count, keywords):
+    def program(mod, ctx, calls):
+        hidden = S.FullyConnected(S.var("data"), num_hidden=4, name="trunk")
+        symbol = S.SoftmaxOutput(scores(S.softmax(hidden, axis=0)), name="softmax")
+        module, source = mod.Module(symbol, context=ctx), Logged("data", calls)
+        ready(module, source.provide_data, source.provide_label)
+        for batch in source:
+            module.forward(batch)
+            outputs = plain([each.output_dict for each in module._exec_group.execs])
+            module.backward()
+            for executor in module._exec_group.execs:
+                gradients = [each for each in executor.grad_arrays if each is not None]
+                mx.gluon.utils.clip_global_norm(gradients, 0.1)
+            module.update()
+        return module.get_params(), outputs, list(executor.arg_dict), executor.arg_dict["fc2_bias"]
+
+    assert_as_stock(program, count, **keywords)
