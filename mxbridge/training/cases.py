@@ -17,7 +17,7 @@ from ..slicing.layout import Shares
 from ..slicing.shapes import count_rows, resized, with_rows
 from ..slicing.step import Facts
 from ..sources.data_batch import Contents
-from .feeding import Feed, as_ndarray, fed, feeds_for, mismatch, names_of, places_of
+from .feeding import Feed, fed, feeds_for, label_arrays, mismatch, names_of, places_of
 from .job import Job
 
 _MOST_CASES = 1024
@@ -76,7 +76,7 @@ class Cases:
 
     def named_labels(self, case: Case, labels: Sequence[Any]) -> dict[str, tuple[NDArray, int]]:
         """The labels for a metric, in the order that they were bound in, each with its axis."""
-        given = [as_ndarray(place, label) for place, label in enumerate(labels)]
+        given = label_arrays(labels, len(self.labels))
         if len(given) == case.label_count and case.label_places:
             found = {name: given[place] for name, place in case.label_places.items()}
         else:

@@ -17,7 +17,7 @@ from ..sources.data_batch import read_batch
 from . import allocation, metrics
 from .bound_group import BoundGroup
 from .cases import Case
-from .feeding import as_ndarray, fed, filled, mismatch
+from .feeding import as_ndarray, fed, filled, label_arrays, mismatch
 
 # Under the launcher, an output stays on its device if it is at most this part of the limit.
 _SMALL = 0.02
@@ -31,7 +31,8 @@ class SlicedGroup(BoundGroup):
         job, is_train = self.job, self.for_training if is_train is None else bool(is_train)
         declared = job.declared if job.declared[0] else self._cases.unsized
         batch = read_batch(data_batch, *declared, ignore_pad=job.as_stock)
-        given = [as_ndarray(place, each) for place, each in enumerate([*batch.data, *batch.label])]
+        batch = batch._replace(label=label_arrays(batch.label, len(self._cases.labels)))
+        given = [*(as_ndarray(place, each) for place, each in enumerate(batch.data)), *batch.label]
         self._step, self._labels = None, given[len(batch.data) :]
         case = self._cases.of(batch, given, is_train)
         inputs, rows = fed(case.feeds, given, not job.as_stock), case.facts.rows

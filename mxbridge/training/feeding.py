@@ -54,6 +54,19 @@ def as_ndarray(name: object, array: Any) -> NDArray:
     )
 
 
+def label_arrays(labels: Sequence[Any], needed: int) -> list[NDArray]:
+    """Stock never looks beyond the labels that it has bound, so those may be anything."""
+    found = []
+    for place, label in enumerate(labels):
+        try:
+            found.append(as_ndarray(f"label {place}", label))
+        except (TypeError, ValueError):
+            if place < needed:
+                raise
+            break
+    return found
+
+
 class Feed(NamedTuple):
     """How one array of a batch becomes an input."""
 

@@ -362,3 +362,17 @@ def test_gradients_that_are_clipped_through_the_executors_include_the_heads(coun
         return module.get_params(), outputs, list(executor.arg_dict), executor.arg_dict["fc2_bias"]
 
     assert_as_stock(program, count, **keywords)
+
+
+def test_labels_beyond_the_bound_ones_may_be_file_names():
+    def program(mod, ctx, calls):
+        module, source = mod.Module(classifier(), context=ctx), Logged("data", calls)
+        batch, metric = source.next(), mx.metric.CrossEntropy()
+        batch.label.append(batch.paths)
+        ready(module, source.provide_data, source.provide_label).forward_backward(batch)
+        module.update_metric(metric, batch.label)
+        predictor = ready(mod.Module(scores(), label_names=None), source.provide_data)
+        predictor.forward(mx.io.DataBatch(batch.data, [batch.paths]), is_train=False)
+        return metric.get(), predictor.get_outputs()
+
+    assert_as_stock(program, 2)
