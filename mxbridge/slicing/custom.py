@@ -107,11 +107,14 @@ class _Probe:
         runs = [self.run(*span, self._cut(head, found, *span)) for span in spans]
         if not _agree(output, [run[0] for run in runs], found):
             return None
+        predicted = [self.run(*span, None, is_train=False)[0] for span in [(0, size), *spans]]
+        if not _agree(predicted[0], predicted[1:], found):
+            return None
         parts = zip(*(run[1] for run in runs))
         return found if all(map(_agree, gradients, parts, self._call.rows)) else None
 
     def run(
-        self, start: int, stop: int, head: np.ndarray | None, times: int = 1
+        self, start: int, stop: int, head: np.ndarray | None, times: int = 1, is_train: bool = True
     ) -> tuple[np.ndarray, list[np.ndarray]]:
         """The output and the inputs' gradients. No ``head`` stands for zeros."""
         cuts = [self._cut(a, rows, start, stop) for a, rows in zip(self._inputs, self._call.rows)]
@@ -120,8 +123,10 @@ class _Probe:
         for name, values in zip(self._names, cuts):
             {**executor.arg_dict, **executor.aux_dict}[name][:] = values
         for _ in range(times):
-            [output] = executor.forward(is_train=True)
+            [output] = executor.forward(is_train)
             values = output.asnumpy()
+            if not is_train:
+                return values, []
             given = np.zeros(values.shape) if head is None else head
             executor.backward(mx.nd.array(given, self._ctx, output.dtype))
         gradients = [executor.grad_dict.get(name) for name in self._names]

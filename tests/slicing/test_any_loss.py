@@ -47,6 +47,8 @@ class Toy(mx.operator.CustomOpProp):
                 Toy.rows_seen.append(len(x))
                 assert kind != "eight" or len(x) == 8
                 result = x * x if kind == "square" else x - x.mean(0) if kind == "centre" else x
+                if kind == "adapting" and not is_train:
+                    result = x - x.mean(0)
                 if kind == "hardest":
                     result = x >= x.sort()[max(0, len(x) - 7)]
                 self.assign(out_data[0], req[0], result)
@@ -56,6 +58,8 @@ class Toy(mx.operator.CustomOpProp):
                 self.calls = getattr(self, "calls", 0) + 1
                 if kind == "fading":
                     result = head / self.calls
+                elif kind == "adapting":
+                    result = head
                 elif kind == "hardest":
                     result = x * 0
                 elif kind == "loss":
@@ -400,6 +404,12 @@ def test_an_operator_with_a_state_runs_once_in_a_step():
     symbol, (x, y) = S.SoftmaxOutput(toy(scores(), "fading"), name="softmax"), table(8)
     expected, start = reference(symbol, x, y, 8)
     assert_same_weights(fit(symbol, [(x, y)], start, micro_batch=3), expected)
+
+
+def test_an_operator_that_relates_rows_only_in_prediction_sees_them_all():
+    symbol, (x, y) = S.SoftmaxOutput(toy(scores(), "adapting"), name="softmax"), table(8)
+    modules = [bound(mxbridge.Module, symbol, 8, micro_batch=3), bound(mx.mod.Module, symbol, 8)]
+    assert_close(*(module.predict(mx.io.NDArrayIter(x, y, 8)) for module in modules))
 
 
 def test_no_trial_runs_a_head_on_another_number_of_rows():
