@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import os
-from typing import Any, Sequence
+from typing import Any, Iterator, Sequence
 
 import mxnet as mx
 
 from ..memory.slicer import Slicer
 from ..memory.updates import Updates
 from ..slicing.network import check_symbol
-from ..slicing.shapes import as_descs
+from ..slicing.shapes import as_descs, count_rows
 from . import stock, store
 from .executor_group import SlicedGroup
 from .feeding import mismatch
@@ -163,12 +164,25 @@ class Module(Resumable, stock.Module):
             # Without one, each replica would follow its own rows' gradient.
             kvstore = "local"
         before = self._optimizer, self._kvstore, self._updater
-        super().init_optimizer(kvstore, *args, **kwargs)
+        with self._sized_as_in_stock():
+            super().init_optimizer(kvstore, *args, **kwargs)
         if before[1] not in (None, self._kvstore):
             store.wait_for_updates(self._exec_group)
         if before != (self._optimizer, self._kvstore, self._updater):
             self._plan_updates()
         self._ready_to_fit()
+
+    @contextlib.contextmanager
+    def _sized_as_in_stock(self) -> Iterator[None]:
+        """Stock's ``rescale_grad`` is for the last batch that ran, even if it was a ``score``'s."""
+        assert self.binded
+        group, bound = self._exec_group, self._exec_group.batch_size
+        if self._job.as_stock and isinstance(group, SlicedGroup):
+            group.batch_size = count_rows(group.data_shapes)
+        try:
+            yield
+        finally:
+            group.batch_size = bound
 
     def borrow_optimizer(self, shared_module: mx.mod.Module) -> None:
         super().borrow_optimizer(shared_module)

@@ -376,3 +376,14 @@ def test_labels_beyond_the_bound_ones_may_be_file_names():
         return metric.get(), predictor.get_outputs()
 
     assert_as_stock(program, 2)
+
+
+@pytest.mark.parametrize(("launched", "rows"), [(False, 8), (True, 4)])
+def test_only_the_launcher_scales_the_gradient_for_a_batch_that_was_scored(launched, rows):
+    module, source = mxbridge.Module(classifier(), micro_batch=3), Logged("data", [])
+    module._job.as_stock = launched
+    module.bind(source.provide_data, source.provide_label)
+    module.init_params()
+    module.score(Logged("val", [], size=4), "acc")
+    module.init_optimizer()
+    assert module._optimizer.rescale_grad == 1 / rows
