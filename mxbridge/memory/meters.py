@@ -9,16 +9,16 @@ import os
 import signal
 import tempfile
 import traceback
-import warnings
 from typing import Any, Callable, Protocol, TypeVar
 
 import mxnet as mx
 
-from . import gpu
+from . import gpu, quiet
 
 Result = TypeVar("Result")
 #: cpu(0) also holds the host's arrays, and the temporary space of all CPU contexts.
 TRIAL_CPU = mx.cpu(1)
+_START_SECONDS = 20
 
 
 class Meter(Protocol):
@@ -54,11 +54,11 @@ class Profiler:
     """MXNet has one profiler for a process, which may be the user's. So this is for a child."""
 
     def __init__(self, folder: str) -> None:
-        quiet = {"profile_symbolic": False, "profile_imperative": False, "profile_api": False}
+        events = {"profile_symbolic": False, "profile_imperative": False, "profile_api": False}
         path = os.path.join(folder, "profile.json")
         # Without continuous dumps, the first report would be the last.
         options = {"profile_memory": True, "aggregate_stats": True, "dump_period": 1e6}
-        mx.profiler.set_config(filename=path, **options, **quiet)
+        mx.profiler.set_config(filename=path, **options, **events)
         mx.profiler.set_state("run")
 
     def held(self) -> int:
@@ -105,16 +105,13 @@ def measured(ctx: mx.Context, work: Callable[[Meter, mx.Context], Result]) -> Re
 def _in_child(work: Callable[[Meter, mx.Context], Any], folder: str) -> tuple[str, Any] | None:
     """A failure and a result; None if the child never got ready."""
     ours, theirs = multiprocessing.Pipe(duplex=False)
-    mx.nd.waitall()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # Python's, of threads beside a fork.
-        child = os.fork()
+    child = quiet.fork()
     if not child:
         _serve(work, folder, theirs)
     theirs.close()
     try:
         # A user's profiler has a thread, which may have held the profiler's lock at the fork.
-        if not ours.poll(20):
+        if not ours.poll(_START_SECONDS):
             return None
         return ours.recv() or ours.recv()
     except EOFError:
@@ -128,9 +125,13 @@ def _in_child(work: Callable[[Meter, mx.Context], Any], folder: str) -> tuple[st
 def _serve(work: Callable[[Meter, mx.Context], Any], folder: str, connection: Any) -> None:
     try:
         gc.freeze()  # The parent's garbage may hold GPU arrays, which a fork must not free.
+        # A child that is stuck must end, even if its parent is killed meanwhile.
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(2 * _START_SECONDS)
         with mx.cpu():
             meter = Profiler(folder)
             meter.held()
+            signal.alarm(0)
             connection.send(None)
             connection.send(("", work(meter, TRIAL_CPU)))
     except Exception:

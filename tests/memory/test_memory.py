@@ -20,6 +20,7 @@ from device_support import (
     scores,
     table,
 )
+from support import run
 
 import mxbridge
 
@@ -199,3 +200,28 @@ def test_an_optimizer_with_arrays_of_its_own_for_each_weight_is_tried_on_a_real_
         for options in ({}, {"memory_limit": "1MiB"})
     ]
     assert_same_weights(*modules)
+
+
+BESIDE_A_THREAD = """
+import threading, time, mxbridge, mxnet as mx
+
+def load():
+    end = time.monotonic() + 0.4
+    while time.monotonic() < end:
+        (mx.nd.ones(8) * 2).asnumpy()
+
+net = mx.sym.SoftmaxOutput(mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=3), name="softmax")
+threads = [threading.Thread(target=load, daemon=True) for _ in range(3)]
+for thread in threads:
+    thread.start()
+assert mxbridge.plan_memory(net, {"data": (2, 4)}).devices[0].total
+for thread in threads:
+    thread.join(5)
+    assert not thread.is_alive()
+"""
+
+
+@pytest.mark.slow
+def test_trials_lose_none_of_the_work_that_the_programs_threads_queue(tmp_path):
+    done = run(tmp_path, BESIDE_A_THREAD)
+    assert done.returncode == 0, done.stderr
