@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Iterable
+from typing import Iterable, Sequence
 
 import mxnet as mx
 
@@ -39,6 +39,14 @@ class Statistics:
             if self._weight:
                 old = old + (_on_host(array) - old) * self._weight
             old.copyto(array)
+
+
+def share_statistics(head: Part, replicas: Sequence[Replica]) -> None:
+    """For a head that ran on the first device alone. ``get_params`` takes the devices' mean."""
+    for name in set(head.graph.network.auxiliary).intersection(head.variables):
+        state = after_queued_passes(replicas[0].weights[name])
+        for other in replicas[1:]:
+            state.copyto(other.weights[name])
 
 
 def damper(

@@ -20,7 +20,7 @@ from .network import describe
 from .operators import LOSSES, NO_GRADIENT
 from .parts import Part, unrepeatable
 from .results import Results
-from .statistics import Statistics, damper
+from .statistics import Statistics, damper, share_statistics
 
 
 class Facts(NamedTuple):
@@ -236,6 +236,8 @@ class Step:
             for span in turn:
                 gradients = self.binding.runner(head, span).input_grads
                 returned[span] = {name: gradients[name].copyto(mx.cpu()) for name in learning}
+        if head and len(self.layout.spans) < len(self.layout.shares.counts):
+            share_statistics(head, self.binding.replicas)
         return returned
 
     def _heads(self, in_head: bool, out_grads: Sequence[NDArray], rows: Slice) -> list[NDArray]:

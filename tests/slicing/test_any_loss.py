@@ -412,6 +412,16 @@ def test_an_operator_that_relates_rows_only_in_prediction_sees_them_all():
     assert_close(*(module.predict(mx.io.NDArrayIter(x, y, 8)) for module in modules))
 
 
+def test_a_head_that_runs_once_for_all_devices_keeps_one_devices_statistics():
+    normalized = S.BatchNorm(S.softmax(scores(), axis=0), name="bn")
+    symbol, (x, y) = S.SoftmaxOutput(normalized, name="softmax"), table(16)
+    expected, start = reference(symbol, x, y, 8)
+    module = fit(symbol, loader(x, y, 8), start, context=devices("cpu", 3), loss_scope="batch")
+    mx.nd.waitall()
+    for name, state in expected.get_params()[1].items():
+        assert_close(module.get_params()[1][name], state)
+
+
 def test_no_trial_runs_a_head_on_another_number_of_rows():
     places = S.stack(S.arange(8), S.var("softmax_label"))
     symbol, (x, y) = S.MakeLoss(-S.gather_nd(S.log_softmax(scores()), places)), table(8)
