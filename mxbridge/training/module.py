@@ -6,6 +6,7 @@ import contextlib
 import functools
 import logging
 import os
+import weakref
 from typing import Any, Iterator, Sequence
 
 import mxnet as mx
@@ -72,10 +73,8 @@ class Module(Resumable, stock.Module):
         super().__init__(symbol, data_names, label_names, logger, *rest, compression_params)
         #: The user's code pulls the rows of sparse weights that each batch needs.
         self._pulls_rows = False
-
-    def __del__(self) -> None:
-        if getattr(self, "_kvstore", None) is not None and self._exec_group is not None:
-            store.wait_for_updates(self._exec_group)
+        #: The weights for which the kvstore may have work queued.
+        self._updated: list[Any] = []
 
     @classmethod
     def load(
@@ -110,6 +109,7 @@ class Module(Resumable, stock.Module):
             self.logger.warning("Already bound, ignoring bind()")
             return
         data, labels = self._checked(*shapes)
+        store.wait_for_updates(self._updated)
         if self._params_dirty and self._exec_group is not None:
             self._sync_params_from_devices()
         if self._exec_group is not None and shared_module is None:
@@ -167,7 +167,7 @@ class Module(Resumable, stock.Module):
         with self._sized_as_in_stock():
             super().init_optimizer(kvstore, *args, **kwargs)
         if before[1] not in (None, self._kvstore):
-            store.wait_for_updates(self._exec_group)
+            store.wait_for_updates(self._updated)
         if before != (self._optimizer, self._kvstore, self._updater):
             self._plan_updates()
         self._ready_to_fit()
@@ -223,6 +223,10 @@ class Module(Resumable, stock.Module):
     def update(self) -> None:
         if isinstance(self._exec_group, SlicedGroup):
             self._exec_group.run_waiting_pass()
+        if self._kvstore is not None and not self._updated:
+            self._updated += self._exec_group.param_arrays
+            # In a cycle, __del__ might come after the arrays' own.
+            weakref.finalize(self, store.wait_for_updates, self._updated).atexit = False
         self._job.account.updates.begun = True
         if not self._update_on_kvstore or self._job.as_stock:
             super().update()

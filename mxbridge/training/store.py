@@ -54,10 +54,11 @@ def pull_sparse_weights(kvstore: Any, group: Any) -> None:
             kvstore.row_sparse_pull(name, out=copies, row_ids=rows)
 
 
-def wait_for_updates(group: Any) -> None:
+def wait_for_updates(weights: list[Any]) -> None:
     """Before a kvstore is freed, since its queued work would then crash the process."""
     # The garbage collector may also run inside a Custom operator, which the updates wait for.
     if threading.current_thread() is threading.main_thread():
         with contextlib.suppress(mx.MXNetError):
-            for weight in itertools.chain.from_iterable(group.param_arrays):
+            for weight in itertools.chain.from_iterable(weights):
                 weight.wait_to_read()
+    weights.clear()

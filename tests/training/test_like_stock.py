@@ -1,6 +1,7 @@
 """The same user code gives the same weights, outputs, metrics and calls on stock and on ours."""
 
 import functools
+import gc
 import pickle
 import random
 import time
@@ -305,7 +306,8 @@ def test_a_subclass_may_bind_stocks_own_group():
     assert_as_stock(program, 2)
 
 
-def test_a_module_that_is_dropped_waits_for_its_kvstore():
+@pytest.mark.parametrize("in_a_cycle", [False, True])
+def test_a_module_that_is_dropped_waits_for_its_kvstore(in_a_cycle):
     done = []
 
     @mx.operator.register("slow")
@@ -318,7 +320,10 @@ def test_a_module_that_is_dropped_waits_for_its_kvstore():
     module = ready(mxbridge.Module(symbol, context=devices("cpu", 2)), source.provide_data)
     module.forward_backward(source.next())
     module.update()
+    module.owner = in_a_cycle and module
     del module
+    if in_a_cycle:
+        gc.collect()
     assert len(done) == 2
 
 
