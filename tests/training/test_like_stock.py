@@ -29,8 +29,14 @@ def ours(**keywords):
 def outcome(program, classes, count):
     for generator in random, np.random, mx.random:
         generator.seed(0)
-    calls = []
-    return plain(program(classes, devices("cpu", count), calls)), calls
+    calls, stores, create = [], [], mx.kvstore.create
+    with pytest.MonkeyPatch.context() as patch:
+        if classes is STOCK:
+            # Stock frees a kvstore whose work is still queued, which can crash the process.
+            patch.setattr(mx.kvstore, "create", lambda n: stores.append(create(n)) or stores[-1])
+        found = plain(program(classes, devices("cpu", count), calls))
+    mx.nd.waitall()
+    return found, calls
 
 
 def plain(value):
