@@ -151,7 +151,8 @@ def training(images, labels):
     seconds = race(fits(ours=ours, stock=stock, ready=ready), 9)
     work = "fit with those transforms, against stock"
     yield Figure(work, speedup(seconds, "ours", "stock"), charted=True)
-    yield Figure("the limit of that, on ready-made batches", speedup(seconds, "ready", "stock"))
+    work = "fit with those transforms, share of ready-made batches"
+    yield Figure(work, speedup(seconds, "ours", "ready"), "")
 
 
 def prefetch(images, labels):
@@ -186,12 +187,12 @@ def overhead(images, labels):
     x, y = flat(images[:12800], labels[:12800])
     sources = {
         "ready-made NDArrays": list(shuffled(x, y)) * 20,
-        "a loader whose dataset is its own": DataLoader(Own(), BATCH),
+        "a loader on the ordinary path": DataLoader(Own(), BATCH),
     }
     for name, source in sources.items():
         seconds = race({"ours": epoch(mxbridge.DataLoaderIter(source)), "bare": epoch(source)}, 21)
         extra = statistics.median(np.subtract(seconds["ours"], seconds["bare"])) / len(source)
-        yield Figure(f"ordinary path, overhead per batch: {name}", extra * 1e6, " µs")
+        yield Figure(f"time added to each batch of {name}", extra * 1e6, " µs")
 
 
 def stock_iterators(images, labels):
