@@ -75,5 +75,6 @@ def _bytes_of(array: np.ndarray) -> Any:
 def _anonymous_file() -> IO[bytes]:
     # Unlike /dev/shm, which containers cap at 64 MiB, a memfd is limited only by memory.
     if hasattr(os, "memfd_create"):
-        return open(os.memfd_create("mxbridge"), "wb")
+        # In one call, so that Ctrl-C can't come before a file owns the descriptor.
+        return next(map(open, map(os.memfd_create, ["mxbridge"]), ["wb"]))
     return tempfile.TemporaryFile()
