@@ -143,7 +143,10 @@ def _explained(error: BaseException) -> BaseException:
         )
         return OSError(errno.EMFILE, f"{advice}\n{text}")
     if "No space left on device" in text or "Failed to map shared memory" in text:
-        advice = "shared memory or the disk is full: enlarge /dev/shm, or use smaller batches."
+        advice = (
+            "shared memory or the disk is full: enlarge /dev/shm, point TMPDIR at a folder with "
+            "room, or use smaller batches."
+        )
         return OSError(errno.ENOSPC, f"{advice}\n{text}")
     return error
 

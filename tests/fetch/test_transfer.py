@@ -1,10 +1,12 @@
 """Messages between processes."""
 
 import itertools
+import os
 import socket
 import sys
 
 import psutil
+import pytest
 
 from mxbridge.fetch import transfer
 
@@ -27,6 +29,9 @@ def interrupted_after(calls, function, *args):
     return False
 
 
+@pytest.mark.skipif(
+    not hasattr(os, "memfd_create"), reason="Ctrl-C can make tempfile itself lose a descriptor"
+)
 def test_ctrl_c_while_sending_loses_no_descriptor():
     ours, theirs = socket.socketpair()
     with ours, theirs:
