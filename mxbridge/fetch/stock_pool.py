@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import queue
 import threading
 from collections import deque
 from multiprocessing import connection, util
-from multiprocessing.pool import RUN, Pool
+from multiprocessing.pool import RUN, TERMINATE, Pool
 from typing import Any, Iterator
 
 from ..batch.record import Batch
@@ -32,6 +33,29 @@ def _free_queue(pool: Any, workers: list[Any]) -> None:
         if not probe.ready():
             with contextlib.suppress(ValueError):
                 pool._inqueue._rlock.release()
+
+
+def end_pools() -> None:
+    """End the workers of all this process's pools, for an exit that runs no clean-up.
+
+    A pool replaces a worker that a signal killed. The new one waits for ever for the lock that the
+    old one held, and so never sees its parent go. ``terminate()`` would wait for that lock too.
+    """
+    # Each pool has a finalizer, so this finds the loaders that nothing has wrapped yet as well.
+    for finalizer in list(vars(util)["_finalizer_registry"].values()):
+        owner = getattr(finalizer, "_weakref", None)
+        pool: Any = owner() if owner and finalizer._pid == os.getpid() else None
+        if type(pool) is Pool:
+            _end_workers(pool)
+
+
+def _end_workers(pool: Any) -> None:
+    replacer = pool._worker_handler
+    replacer._state = TERMINATE
+    pool._change_notifier.put(None)
+    replacer.join(10)  # It may be starting a worker.
+    for worker in list(pool._pool):
+        worker.kill()
 
 
 def take_begun_pass(loader: Any) -> Iterator[Any] | None:

@@ -7,6 +7,8 @@ import signal
 import threading
 from typing import Any
 
+from ...fetch import stock_pool
+
 
 class Sigterm:
     def __init__(self) -> None:
@@ -21,13 +23,13 @@ class Sigterm:
     def __exit__(self, *exception: object) -> None:
         self._give_back()
         if self.pending:
-            signal.raise_signal(signal.SIGTERM)
+            _raise()
 
     def deliver(self) -> None:
         """Do what the signal would have done. If the user's handler returns, the job goes on."""
         self._give_back()
         self.pending = False
-        signal.raise_signal(signal.SIGTERM)
+        _raise()
         self._hold()
 
     def _hold(self) -> None:
@@ -46,3 +48,10 @@ class Sigterm:
         else:  # A forked worker, which its pool is ending.
             self._give_back()
             signal.raise_signal(number)
+
+
+def _raise() -> None:
+    # A container's first process ignores a signal that it has no handler for, and goes on.
+    if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL and os.getpid() != 1:
+        stock_pool.end_pools()
+    signal.raise_signal(signal.SIGTERM)
