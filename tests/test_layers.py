@@ -16,6 +16,7 @@ LAYERS = [
     ["fetch"],
     ["datasets"],
     ["batch", "samplers", "install"],
+    ["checks"],
 ]
 
 

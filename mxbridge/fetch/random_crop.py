@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ..batch import arrays
-from ..samplers.base import whole
+from ..checks import whole
 from .operators import as_input
 
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import abc
 import hashlib
-import numbers
 from typing import Any, Iterator
 
 import numpy as np
+
+from ..checks import whole
 
 
 class SeededSampler(abc.ABC):
@@ -100,16 +101,6 @@ class SeededSampler(abc.ABC):
         rows, extra = divmod(len(step), self.num_parts)
         start = self.part_index * rows + min(self.part_index, extra)
         return step[start : start + rows + (self.part_index < extra)].astype(np.int64)
-
-
-def whole(name: str, value: Any, least: int, wrong_type: type[Exception] = TypeError) -> int:
-    """An argument as a plain int, checked to be ``least`` or more."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        shown = repr(value) if np.isscalar(value) or value is None else f"a {type(value).__name__}"
-        raise wrong_type(f"{name} must be an integer, {least} or more, but is {shown}.")
-    if value < least:
-        raise ValueError(f"{name} must be {least} or more, but is {value}.")
-    return int(value)
 
 
 def per_sample(name: str, values: Any, dtype: Any = None) -> np.ndarray:

@@ -7,7 +7,8 @@ from typing import Any, Iterator, Sequence
 
 import numpy as np
 
-from .base import SeededSampler, digest, index_type, per_sample, whole
+from ..checks import whole
+from .base import SeededSampler, digest, index_type, per_sample
 from .steps import Steps
 from .widths import best_widths
 

@@ -6,7 +6,8 @@ from typing import Any, Iterator
 
 import numpy as np
 
-from .base import SeededSampler, digest, index_type, per_sample, whole
+from ..checks import whole
+from .base import SeededSampler, digest, index_type, per_sample
 from .steps import Steps
 
 # Changing either of these changes the order that saved states refer to.

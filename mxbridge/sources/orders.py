@@ -10,7 +10,8 @@ from typing import Any, Iterator
 import numpy as np
 from mxnet.gluon.data import BatchSampler, RandomSampler, SequentialSampler
 
-from ..samplers.base import SeededSampler, whole
+from ..checks import whole
+from ..samplers.base import SeededSampler
 from .base import Length, PassPlan, check_order, len_of, too_short
 from .inspection import EpochsSet
 

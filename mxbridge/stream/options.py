@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Sequence
 
-from ..samplers.base import whole
+from ..checks import whole
 from .naming import Wanted
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from ..batch import host
 from ..batch.casting import to_numpy
 from ..batch.record import Samples
-from ..samplers.base import whole
+from ..checks import whole
 
 
 class Buckets:

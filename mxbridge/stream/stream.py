@@ -163,6 +163,15 @@ class Stream:
                 self._settle()
             return state.dump(position, self.pipeline, self.options)
 
+    def check_state(self, saved: Any) -> None:
+        """Raise the ValueError that loading this state would raise, and change nothing."""
+        state.parse(saved, self.pipeline, self.options)
+
+    @property
+    def state_is_complete(self) -> bool:
+        """Whether a state alone restores the order, without a replay of earlier epochs."""
+        return bool(self.pipeline.source.traits.seeks or self.options.num_batches)
+
     def load_state_dict(self, saved: Any) -> None:
         with self.lock():
             if self.closed:

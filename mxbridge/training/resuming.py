@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..samplers.base import whole
+from ..checks import whole
 from . import stock
 from .checkpoint.optimizer import append_counts, load_counts, optimizer_of
 from .checkpoint.run import Run

@@ -12,7 +12,7 @@ import numpy as np
 from mxnet.gluon.data import Dataset
 
 from ...batch import host
-from ...samplers.base import whole
+from ...checks import whole
 from .cache import groups, plan
 from .column import Column, describe
 from .reader import Reader

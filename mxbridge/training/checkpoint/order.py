@@ -11,7 +11,6 @@ from mxnet.base import _as_list
 
 from ...adapters.data_iter import DataLoaderIter
 from ...sources.base import too_short, warn_of_other_order
-from ...stream import state
 from ..sources import Opened
 from . import generators
 
@@ -26,10 +25,7 @@ class Order:
     def __init__(self, train: Opened) -> None:
         self._batches, self._name = train.batches, type(train.source).__name__
         self._adapter: DataLoaderIter | None = train.adapter
-        stream = self._adapter and self._adapter._stream
-        self._replays = not stream or not (
-            stream.pipeline.source.traits.seeks or stream.options.num_batches
-        )
+        self._replays = not (self._adapter and self._adapter._stream.state_is_complete)
         #: For each epoch so far: the generators at its start, and its first batch's checksum.
         self.epochs: list[dict[str, Any]] = []
 
@@ -53,8 +49,7 @@ class Order:
     def check(self, saved: Mapping[str, Any], workers: int, saved_workers: int) -> None:
         """Raise a ValueError unless the state is one of this source."""
         if self._adapter and saved["adapter"]:
-            stream = self._adapter._stream
-            state.parse(saved["adapter"], stream.pipeline, stream.options)
+            self._adapter._stream.check_state(saved["adapter"])
         settings = saved["adapter"]["settings"] if saved["adapter"] else {}
         if workers != saved_workers and "sampler batch_size * num_parts" not in settings:
             raise ValueError(
