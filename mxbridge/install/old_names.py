@@ -10,20 +10,15 @@ import inspect
 import math
 import threading
 import time
-from typing import Any, NamedTuple
 
-
-class ArgSpec(NamedTuple):
-    args: Any
-    varargs: Any
-    keywords: Any
-    defaults: Any
+ArgSpec = collections.namedtuple("ArgSpec", "args varargs keywords defaults")
 
 
 def restore() -> None:
+    """Add each old name that this Python lacks."""
     # Reading ByteString warns on Python 3.12, and no training script needs it.
     abstract = [name for name in collections.abc.__all__ if name != "ByteString"]
-    old: list[tuple[Any, dict[str, Any]]] = [
+    old: list[tuple[object, dict[str, object]]] = [
         (collections, {name: getattr(collections.abc, name) for name in abstract}),
         (base64, {"encodestring": base64.encodebytes, "decodestring": base64.decodebytes}),
         (fractions, {"gcd": math.gcd}),

@@ -7,7 +7,6 @@ waits for the import that it belongs to.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib.util
 import math
@@ -16,13 +15,11 @@ import sys
 import warnings
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
-from typing import Any, Callable, ContextManager, Iterator
+from typing import Any, Callable
 
-_DEBIAN_PACKAGES = {
-    "libgomp": "libgomp1",
-    "libopenblas": "libopenblas0",
-    "libquadmath": "libquadmath0",
-}
+#: Takes a module and the function that runs its code, and calls that function.
+Importer = Callable[[Any, Callable[[], None]], None]
+
 _ARM_CURE = """\
 The Arm build asks for Arm Performance Libraries, but standard ones serve. On Debian or Ubuntu:
     apt-get install liblapacke libopenblas0 libgomp1
@@ -58,7 +55,8 @@ def require_mxnet() -> None:
 
 def prepare() -> None:
     """Arrange for a later ``import mxnet`` to work."""
-    if "mxnet" in sys.modules or _ImportHook.waits_for("mxnet", _importing_mxnet):
+    importers = [hook.importer for hook in sys.meta_path if isinstance(hook, _ImportHook)]
+    if "mxnet" in sys.modules or _importing_mxnet in importers:
         return
     # An import that failed earlier left submodules which the new package would never adopt.
     for name in [name for name in sys.modules if name.startswith("mxnet.")]:
@@ -74,30 +72,24 @@ def restore_old_names() -> None:
 def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
     """Call ``action`` with a module as soon as the program has imported it."""
 
-    @contextlib.contextmanager
-    def around(module: ModuleType) -> Iterator[None]:
-        yield
+    def importer(module: ModuleType, execute: Callable[[], None]) -> None:
+        execute()
         action(module)
 
     if name in sys.modules:
         action(sys.modules[name])
     else:
-        _ImportHook(name, around)
+        _ImportHook(name, importer)
 
 
 class _ImportHook:
-    """Runs a module's next import inside the context ``around(module)``, then goes away."""
+    """Hands a module's next import to ``importer``, and then removes itself."""
 
-    def __init__(self, name: str, around: Callable[[ModuleType], ContextManager[None]]) -> None:
-        self._name, self._around, self._searching = name, around, False
+    def __init__(self, name: str, importer: Importer) -> None:
+        self._name, self.importer, self._searching = name, importer, False
         sys.meta_path.insert(0, self)
 
-    @classmethod
-    def waits_for(cls, name: str, around: object) -> bool:
-        hooks = [hook for hook in sys.meta_path if isinstance(hook, cls)]
-        return any((hook._name, hook._around) == (name, around) for hook in hooks)
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name != self._name or self._searching:
             return None
         self._searching = True
@@ -110,16 +102,14 @@ class _ImportHook:
         return spec
 
     def _execute(self, execute: Callable[[ModuleType], None], module: ModuleType) -> None:
-        if self not in sys.meta_path:  # a zip archive's modules share one loader
+        if self not in sys.meta_path:  # A zip archive's modules share one loader.
             return execute(module)
         sys.meta_path.remove(self)
-        with self._around(module):
-            execute(module)
+        self.importer(module, lambda: execute(module))
 
 
-@contextlib.contextmanager
-def _importing_mxnet(mxnet: ModuleType) -> Iterator[None]:
-    # Lent only for the import: other libraries would take it for the real distutils.
+def _importing_mxnet(mxnet: ModuleType, execute: Callable[[], None]) -> None:
+    # The stand-in stays only for this import: other libraries would take it for real distutils.
     lend = sys.version_info >= (3, 12) and "distutils.version" not in sys.modules
     try:
         import numpy
@@ -133,7 +123,7 @@ def _importing_mxnet(mxnet: ModuleType) -> Iterator[None]:
             stand_in: Any = ModuleType("distutils.version")
             stand_in.LooseVersion = stand_in.StrictVersion = _version
             sys.modules["distutils.version"] = stand_in
-        yield
+        execute()
         _repair_in_forkserver()
     except ModuleNotFoundError as error:
         raise ImportError(f"MXNet is incomplete: {error}.\n{_install_commands()}") from error
@@ -150,7 +140,7 @@ def _importing_mxnet(mxnet: ModuleType) -> Iterator[None]:
 
 
 def _repair_in_forkserver() -> None:
-    """From Python 3.14 on, Gluon's workers start there, and import MXNet to unpickle a dataset."""
+    """From Python 3.14 on, Gluon's workers start in a forkserver, and import MXNet there."""
     if sys.version_info >= (3, 14) and sys.platform != "win32":
         from multiprocessing import forkserver
 
@@ -158,20 +148,18 @@ def _repair_in_forkserver() -> None:
         forkserver.set_forkserver_preload(["mxbridge", *before])
 
 
-@contextlib.contextmanager
-def _importing_base(base: Any) -> Iterator[None]:
+def _importing_base(base: Any, execute: Callable[[], None]) -> None:
     # MXNet hands its operators ``str(shape)``, and NumPy 2 prints that as "(np.int64(2), 3)".
     # NumPy's legacy print option would mend it too, but for the whole process.
-    yield
+    execute()
     c_str, c_str_array = base.c_str, base.c_str_array
     base.c_str = lambda text: c_str(_plain_numbers(text))
     base.c_str_array = lambda texts: c_str_array([_plain_numbers(text) for text in texts])
 
 
-@contextlib.contextmanager
-def _importing_recordio(recordio: Any) -> Iterator[None]:
-    # ``ndarray`` takes no new methods, so its callers get the method's new name.
-    yield
+def _importing_recordio(recordio: Any, execute: Callable[[], None]) -> None:
+    # ``ndarray.tostring`` can't be put back, so make its two callers call ``tobytes``.
+    execute()
     for function in (recordio.pack, recordio.pack_img):
         names = ["tobytes" if name == "tostring" else name for name in function.__code__.co_names]
         function.__code__ = function.__code__.replace(co_names=tuple(names))
@@ -187,15 +175,14 @@ def _version(text: str) -> tuple[int, ...]:
     return tuple(int(part) for part in re.findall(r"\d+", text)[:3])
 
 
-def _restore(numpy: ModuleType, names: Callable[[Any], dict[str, Any]]) -> None:
-    # Up to 1.23, NumPy serves all of these itself.
-    if _version(numpy.__version__) >= (1, 24):
+def _restore(numpy: ModuleType, names: Callable[[ModuleType], dict[str, object]]) -> None:
+    if _version(numpy.__version__) >= (1, 24):  # Older versions have all of these names.
         for name, value in names(numpy).items():
             vars(numpy).setdefault(name, value)
 
 
-def _names_for_mxnet(np: Any) -> dict[str, Any]:
-    def financial(*args: Any, **kwargs: Any) -> None:
+def _names_for_mxnet(np: ModuleType) -> dict[str, object]:
+    def financial(*args: object, **kwargs: object) -> None:
         raise RuntimeError("NumPy's financial functions have moved to the numpy-financial package.")
 
     return {
@@ -220,7 +207,7 @@ def _names_for_mxnet(np: Any) -> dict[str, Any]:
     }
 
 
-def _names_for_scripts(np: Any) -> dict[str, Any]:
+def _names_for_scripts(np: ModuleType) -> dict[str, object]:
     return {
         **_names_for_mxnet(np),
         **{kind.__name__: kind for kind in (complex, float, int, object, str)},
@@ -256,12 +243,12 @@ def _install_commands() -> str:
 
 
 def _cure(library: str) -> str:
-    stem = library.split(".")[0]
-    if stem in _DEBIAN_PACKAGES:
-        return f"On Debian or Ubuntu:\n    apt-get install {_DEBIAN_PACKAGES[stem]}"
-    if stem.startswith(("libarmpl", "libamath", "libastring")):
+    if library.startswith(("libgomp", "libopenblas", "libquadmath")):
+        # Debian names the package of libgomp.so.1 libgomp1.
+        return f"On Debian or Ubuntu:\n    apt-get install {library.replace('.so.', '')}"
+    if library.startswith(("libarmpl", "libamath", "libastring")):
         return _ARM_CURE
-    if stem.startswith(("libcu", "libnccl", "libnv")):
+    if library.startswith(("libcu", "libnccl", "libnv")):
         return (
             "This is a GPU build. Install the NVIDIA driver, the CUDA version in the build's name, "
             "cuDNN 8 and NCCL 2, and add their folders to LD_LIBRARY_PATH. Without a GPU, "

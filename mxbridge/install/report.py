@@ -60,8 +60,8 @@ def main() -> int:
 
 
 def _probe(problems: list[str]) -> dict[str, Any]:
-    # In a child, because a broken build can crash as it loads. Without a role, because a
-    # parameter server never returns from the import.
+    # Import MXNet in a child process, since a broken build can crash as it loads. Drop DMLC_ROLE,
+    # since a parameter server never returns from the import.
     env = {name: value for name, value in os.environ.items() if name != "DMLC_ROLE"}
     done = subprocess.run([sys.executable, "-c", _PROBE], env=env, capture_output=True, text=True)
     if done.returncode == 0:
