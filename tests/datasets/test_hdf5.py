@@ -147,7 +147,7 @@ def test_large_gzip_chunks_read_as_h5py_reads_them(
         warnings.simplefilter("ignore")
         assert_reads(HDF5Dataset(tmp_path / "a.h5", "x", cache_bytes=cache), x)
     assert threading.active_count() <= threads
-    # SlabCache whose chunks are all written and compressed need no help from HDF5.
+    # Slabs whose chunks are all written and compressed need no help from HDF5.
     monkeypatch.delattr(h5py.Dataset, "read_direct")
     monkeypatch.delattr(h5py.Dataset, "__getitem__")
     assert np.array_equal(HDF5Dataset(tmp_path / "a.h5", "x")[800:], x[800:])

@@ -1,4 +1,4 @@
-"""The framing of a RecordIO file.
+"""The framing of a RecordIO file, and its index.
 
 A file is frames end to end. A frame is the magic number, a word with a kind in its top 3 bits and
 a length in the other 29, the bytes, and zeros up to a multiple of 4. MXNet's writer cuts a record
@@ -11,13 +11,13 @@ from __future__ import annotations
 import array
 import operator
 import os
+import re
 import struct
+import warnings
 import weakref
 from typing import Any, Iterator, Sequence
 
 import numpy as np
-
-from .index import Index
 
 _MAGIC = 0xCED7230A
 _MAGIC_BYTES = struct.pack("<I", _MAGIC)
@@ -29,6 +29,8 @@ _ZEROS = [bytes(-length % 4) for length in range(4)]
 # Up to these sizes of record, copying its bytes costs less than the system calls that would avoid
 # it: when it is read, and when it is stepped over.
 _ONE_READ, _SMALL = 32 << 10, 16 << 10
+_INTEGER = re.compile(r"[+-]?[0-9]{1,18}").fullmatch
+_BLOCK = 1 << 18
 
 
 class RecordFile(Sequence[bytes]):
@@ -60,7 +62,7 @@ class RecordFile(Sequence[bytes]):
         if index is None and not os.path.exists(beside):
             self._index, self._offsets = None, self._walk()
         else:
-            self._index = Index(os.path.abspath(os.path.expanduser(index or beside)))
+            self._index = _RecordIndex(os.path.abspath(os.path.expanduser(index or beside)))
             self._offsets = self._index.offsets
             self._check_index(self._index)
         #: The bytes from each row's offset to the next offset in the file.
@@ -180,27 +182,21 @@ class RecordFile(Sequence[bytes]):
                 break
             position += at
         if position != self._size or inside:
-            raise self._broken_walk(offsets, position)
+            row, offset = (len(offsets) - 1, offsets[-1]) if offsets else (0, 0)
+            raise ValueError(
+                f"can't read past key {row} at offset {offset} of {self._path}, which has "
+                f"{self._size} bytes: the next record should begin at byte {position}. The file is "
+                "cut or damaged. Copy it again, or pass an index that lists its sound records."
+            )
         return np.frombuffer(offsets, np.int64)
 
-    def _broken_walk(self, offsets: Sequence[int], position: int) -> ValueError:
-        problem = f"no record follows it at byte {position}"
-        if position + 8 > self._size:
-            problem = f"the file ends at byte {self._size}, inside it or the next record"
-        row, offset = (len(offsets) - 1, offsets[-1]) if offsets else (0, 0)
-        return ValueError(
-            f"can't read past key {row} at offset {offset} of {self._path}: {problem}. The file is "
-            "cut or damaged. Copy it again, or pass an index that lists its sound records."
-        )
-
-    def _check_index(self, index: Index) -> None:
+    def _check_index(self, index: _RecordIndex) -> None:
         if self._size and not len(self):
             raise ValueError(
                 f"the index {index.path} lists no records, but {self._path} has {self._size} "
                 "bytes. Move the index away to have the records found without it."
             )
-        outside = self._offsets < 0
-        outside |= self._offsets >= self._size
+        outside = (self._offsets < 0) | (self._offsets >= self._size)
         if outside.any():
             raise self._damaged(int(outside.argmax()), f"the file has only {self._size} bytes")
 
@@ -234,3 +230,89 @@ def _rooms(offsets: np.ndarray, size: int) -> np.ndarray:
         rooms[rows] = np.minimum(ends - starts, 2**32 - 1)
         after = np.array([starts[0], ends[0]])
     return rooms
+
+
+class _RecordIndex:
+    """Each row's key and offset, at 16 bytes a row. Row i is the i-th line that isn't blank.
+
+    A key that isn't an integer is held as a negative hash. Its text stays in the file.
+    """
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        keys, offsets = array.array("q"), array.array("q")
+        for first, lines in _blocks(path):
+            table = self._parse(first, lines)
+            keys.frombytes(table[:, 0].tobytes())
+            offsets.frombytes(table[:, 1].tobytes())
+        self.keys, self.offsets = np.frombuffer(keys, np.int64), np.frombuffer(offsets, np.int64)
+        self._resolve_repeats()
+
+    def names(self, rows: list[int]) -> list[str]:
+        """The keys of these rows, as text."""
+        names = {row: str(self.keys[row]) for row in rows}
+        hashed = {row for row in rows if self.keys[row] < 0}
+        lines = (line for _, block in _blocks(self.path) for line in block if line.strip())
+        for row, line in zip(range(max(hashed, default=-1) + 1), lines):
+            if row in hashed:
+                names[row] = _fields(line)[0].strip()
+        return [names[row] for row in rows]
+
+    def _parse(self, first: int, lines: list[str]) -> np.ndarray:
+        delimiter = "\t" if any("\t" in line for line in lines) else None
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("error")  # NumPy 1 only warns when it reads 1.5 as 1.
+                return np.loadtxt(lines, np.int64, None, delimiter, usecols=(0, 1), ndmin=2)
+        except (ValueError, Warning):
+            pass
+        numbers = array.array("q")
+        for number, line in enumerate(lines, first):
+            if not line.strip():
+                continue
+            try:
+                key, offset = map(str.strip, _fields(line)[:2])
+                numbers.extend((int(key) if _INTEGER(key) else ~abs(hash(key)), int(offset)))
+            except (ValueError, OverflowError):
+                raise ValueError(
+                    f"line {number} of {self.path} is {line[:80]!r}, but each line of an index "
+                    "must be a key, a tab and a byte offset, in UTF-8. Correct the line, or move "
+                    "the index away to have the records found without it."
+                ) from None
+        return np.frombuffer(numbers, np.int64).reshape(-1, 2)
+
+    def _resolve_repeats(self) -> None:
+        """Give every row of a repeated key that key's last offset, as Gluon does."""
+        ordered = np.sort(self.keys)
+        repeated = ordered[1:][ordered[1:] == ordered[:-1]]
+        del ordered
+        if not repeated.size:
+            return
+        rows = np.flatnonzero(np.isin(self.keys, repeated))
+        names, before = self.names(rows.tolist()), self.offsets[rows]
+        last = dict(zip(names, before))
+        self.offsets[rows] = [last[name] for name in names]
+        hidden = np.flatnonzero(self.offsets[rows] != before)
+        if hidden.size:
+            warnings.warn(
+                f"{self.path} repeats keys, such as {names[hidden[0]]}. As in Gluon, such a key "
+                f"always gives its last record, which hides {hidden.size} of the records. Give "
+                "each line a key of its own to read them all.",
+                stacklevel=4,
+            )
+
+
+def _blocks(path: str) -> Iterator[tuple[int, list[str]]]:
+    """The file's lines, a block at a time, with the number of each block's first line."""
+    first = 1
+    with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
+        while text := file.read(_BLOCK) + file.readline():
+            lines = text.split("\n")
+            yield first, lines
+            first += len(lines) - 1
+
+
+def _fields(line: str) -> list[str]:
+    # A key may hold spaces, so they separate fields only where no tab does.
+    line = line.strip()
+    return list(filter(None, line.split("\t"))) if "\t" in line else line.split()

@@ -47,9 +47,7 @@ class ImageRecords(Sequence[Any]):
         faces = self._find_faces()
         self._has_classes = faces is not None
         #: The file's row for each sample.
-        self._rows: Any = range(len(self._file))
-        if faces is not None:
-            self._rows = np.arange(len(faces), dtype=np.min_scalar_type(len(faces)))[faces]
+        self._rows = range(len(self._file)) if faces is None else np.flatnonzero(faces)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -120,11 +118,8 @@ class ImageRecords(Sequence[Any]):
         if file._index is None:
             small = file._rooms == _IMAGELESS_FRAME
             # With no index, a record's id stands for its key.
-            found = any(
-                _HEADER.unpack_from(file[row])[2] == 0
-                for row in np.flatnonzero(small)
-                if self._bounds(row) is not None
-            )
+            rows = (row for row in np.flatnonzero(small) if self._bounds(row) is not None)
+            found = any(_HEADER.unpack_from(file[row])[2] == 0 for row in rows)
             return ~small if found else None
         keys = file._index.keys
         header = np.flatnonzero(keys == 0)
