@@ -1,9 +1,10 @@
-"""What the samplers share: the epoch counter, the random streams and the split into parts."""
+"""What the samplers share: the epoch counter, the random streams, the steps and the parts."""
 
 from __future__ import annotations
 
 import abc
 import hashlib
+import math
 from typing import Any, Iterator
 
 import numpy as np
@@ -40,7 +41,7 @@ class SeededSampler(abc.ABC):
             )
         self.last_batch = last_batch
         self._step_size = self.batch_size * self.num_parts
-        #: The epoch that the next loop over it gives.
+        #: The epoch that the next loop over the sampler gives.
         self.epoch = 0
 
     def __iter__(self) -> Iterator[list[int]]:
@@ -96,11 +97,44 @@ class SeededSampler(abc.ABC):
 
     def _share(self, step: np.ndarray) -> np.ndarray:
         if len(step) < self.num_parts:
-            # A part that sat a step out would leave the others waiting for its gradient for ever.
+            # If one part skipped a step, the other parts would wait for its gradient for ever.
             step = np.resize(step, self.num_parts)
         rows, extra = divmod(len(step), self.num_parts)
         start = self.part_index * rows + min(self.part_index, extra)
         return step[start : start + rows + (self.part_index < extra)].astype(np.int64)
+
+
+class StepCuts:
+    """Cuts ``length`` samples into steps of ``size``. A step is one batch of every part.
+
+    A last step too small to give every part a sample borrows from the one before. The cuts must
+    not depend on the number of parts, so it borrows enough for the most parts that can share
+    ``size`` at two or more samples each: the largest divisor of ``size`` below itself.
+    """
+
+    def __init__(self, length: int, size: int, last_batch: str) -> None:
+        self._size = size
+        self._end = length if last_batch == "keep" else length - length % size
+        self._count = -(-self._end // size)
+        factor = next((n for n in range(2, math.isqrt(size) + 1) if size % n == 0), size)
+        self._last = max(0, min((self._count - 1) * size, self._end - size // factor))
+
+    def __len__(self) -> int:
+        return self._count
+
+    def span(self, step: int) -> tuple[int, int]:
+        """The start and stop of a step."""
+        if step == self._count - 1:
+            return self._last, self._end
+        return step * self._size, min((step + 1) * self._size, self._last)
+
+    def sizes(self) -> np.ndarray:
+        """The number of samples in each step."""
+        sizes = np.full(self._count, self._size, np.int64)
+        for step in range(self._count)[-2:]:
+            start, stop = self.span(step)
+            sizes[step] = stop - start
+        return sizes
 
 
 def per_sample(name: str, values: Any, dtype: Any = None) -> np.ndarray:

@@ -3,34 +3,27 @@
 from __future__ import annotations
 
 import warnings
+from collections import deque
 from typing import Any, Iterator, Sequence
 
 import numpy as np
 
 from ..checks import whole
-from .base import SeededSampler, digest, index_type, per_sample
-from .steps import Steps
-from .widths import best_widths
+from .base import SeededSampler, StepCuts, digest, index_type, per_sample
 
 
 class BucketSampler(SeededSampler):
     """Batches for ``DataLoader(batch_sampler=...)`` that each come from one bucket of lengths.
 
-    Parameters
-    ----------
-    lengths
-        The length of each sample.
-    batch_size
-        The most rows in a batch of one part.
-    buckets
-        The buckets' widths, or how many buckets to choose so that padding is least. A sample goes
-        into the narrowest bucket that holds it.
-    max_length
-        Leave out longer samples, with a warning. ``skipped`` holds their indices.
-    shuffle, seed, num_parts, part_index
-        As for :class:`EpochSampler`. Both the samples of a bucket and the steps are shuffled.
-    last_batch
-        ``"keep"`` or ``"discard"`` the samples of each bucket that don't fill a step.
+    :param lengths: The length of each sample.
+    :param batch_size: The most rows in a batch of one part.
+    :param buckets: The buckets' widths, or how many buckets to choose so that padding is least. A
+        sample goes into the narrowest bucket that holds it.
+    :param max_length: Leave out longer samples, with a warning. ``skipped`` holds their indices.
+    :param shuffle: Shuffle the samples of each bucket, and the steps of all buckets.
+    :param last_batch: ``"keep"`` or ``"discard"`` the samples of a bucket that don't fill a step.
+
+    ``seed``, ``num_parts`` and ``part_index`` are as for :class:`EpochSampler`.
     """
 
     def __init__(
@@ -67,7 +60,7 @@ class BucketSampler(SeededSampler):
                 stacklevel=2,
             )
         self._groups = _groups(kept, np.searchsorted(self.bucket_keys, widths), self.num_parts)
-        self._cuts = [Steps(len(group), self._step_size, last_batch) for group in self._groups]
+        self._cuts = [StepCuts(len(group), self._step_size, last_batch) for group in self._groups]
 
     def __len__(self) -> int:
         return sum(map(len, self._cuts))
@@ -121,7 +114,7 @@ def _keys(buckets: Any, widths: np.ndarray) -> tuple[int, ...]:
             "none. Check lengths, or raise max_length."
         )
     if not np.iterable(buckets):
-        return tuple(best_widths(widths, whole("buckets", buckets, 1)))
+        return tuple(_best_widths(widths, whole("buckets", buckets, 1)))
     keys = sorted({whole("each width in buckets", width, 1) for width in buckets})
     if not keys:
         raise ValueError("buckets is empty. Give at least one width, or a number of buckets.")
@@ -144,3 +137,51 @@ def _groups(samples: np.ndarray, buckets: np.ndarray, least: int) -> list[np.nda
         if min(end - cuts[-1], len(samples) - end) >= least:
             cuts.append(end)
     return np.split(samples[np.argsort(buckets, kind="stable")], cuts[1:])
+
+
+def _best_widths(lengths: np.ndarray, count: int) -> list[int]:
+    """At most ``count`` ascending widths that hold all the lengths in the fewest cells."""
+    values, counts = np.unique(lengths, return_counts=True)
+    widths = values.tolist()
+    if len(widths) <= count:
+        return widths
+    # With the distinct lengths in order, below[j] samples have one of the first j, and cells[j]
+    # is the least room they take in the buckets allowed so far.
+    below = [0, *np.cumsum(counts).tolist()]
+    cells = [0, *(width * samples for width, samples in zip(widths, below[1:]))]
+    choices = []
+    for _ in range(count - 1):
+        cells, starts = _add_bucket(widths, below, cells)
+        choices.append(starts)
+    ends = [len(widths)]
+    for starts in reversed(choices):
+        ends.append(starts[ends[-1]])
+    return [widths[end - 1] for end in reversed(ends) if end]
+
+
+def _add_bucket(
+    widths: list[int], below: list[int], cells: list[int]
+) -> tuple[list[int], list[int]]:
+    """For each j, the least of ``cells[i] + width * (below[j] - below[i])``, and its i.
+
+    Each i is a line in ``width``. Slopes fall as widths rise, so keeping only the lines' lower
+    envelope makes this linear in the distinct lengths, of which audio has very many.
+    """
+
+    def hidden(a: int, b: int, c: int) -> bool:
+        rise, run = cells[b] - cells[a], below[b] - below[a]
+        return (cells[c] - cells[b]) * run <= rise * (below[c] - below[b])
+
+    best, starts = [0], [0]
+    lines = deque([0])
+    for end, width in enumerate(widths, 1):
+        while len(lines) > 1 and (
+            cells[lines[1]] - cells[lines[0]] <= width * (below[lines[1]] - below[lines[0]])
+        ):
+            lines.popleft()
+        starts.append(lines[0])
+        best.append(cells[lines[0]] + width * (below[end] - below[lines[0]]))
+        while len(lines) > 1 and hidden(lines[-2], lines[-1], end):
+            lines.pop()
+        lines.append(end)
+    return best, starts

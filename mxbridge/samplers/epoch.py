@@ -7,8 +7,7 @@ from typing import Any, Iterator
 import numpy as np
 
 from ..checks import whole
-from .base import SeededSampler, digest, index_type, per_sample
-from .steps import Steps
+from .base import SeededSampler, StepCuts, digest, index_type, per_sample
 
 # Changing either of these changes the order that saved states refer to.
 _ONE_PILE, _PILES = 1 << 20, 32
@@ -17,24 +16,15 @@ _ONE_PILE, _PILES = 1 << 20, 32
 class EpochSampler(SeededSampler):
     """Batches of indices for ``DataLoader(batch_sampler=...)``, in a reproducible order.
 
-    Parameters
-    ----------
-    length
-        The number of samples in the dataset.
-    batch_size
-        The most rows in a batch of one part.
-    shuffle, seed
-        Whether each epoch has a random order of its own, which depends on ``seed`` and the epoch.
-    weights
-        One number for each sample. An epoch is then ``length`` random draws, with replacement,
-        in proportion to the weights.
-    block_size, buffer_blocks
-        Shuffle blocks of ``block_size`` neighbouring samples, then the samples of each
-        ``buffer_blocks`` blocks among themselves, so that a reader needs few blocks at a time.
-    num_parts, part_index
-        Split each step among ``num_parts`` workers, and give this worker's share.
-    last_batch
-        ``"keep"`` or ``"discard"`` the samples that don't fill a step.
+    :param length: The number of samples in the dataset.
+    :param batch_size: The most rows in a batch of one part.
+    :param shuffle: Give each epoch a random order, which depends on ``seed`` and the epoch.
+    :param weights: One number for each sample. An epoch is then ``length`` random draws, with
+        replacement, in proportion to the weights.
+    :param block_size: Shuffle blocks of this many neighbouring samples, and then the samples of
+        each ``buffer_blocks`` blocks among themselves. A reader then needs few blocks at a time.
+    :param num_parts: Split each step among this many workers, and give share ``part_index``.
+    :param last_batch: ``"keep"`` or ``"discard"`` the samples that don't fill a step.
     """
 
     def __init__(
@@ -68,7 +58,7 @@ class EpochSampler(SeededSampler):
             )
         self._totals = None if weights is None else _running_totals(weights, self.length)
         self._weights = None if self._totals is None else digest(self._totals)
-        self._cuts = Steps(self.length, self._step_size, last_batch)
+        self._cuts = StepCuts(self.length, self._step_size, last_batch)
 
     def __len__(self) -> int:
         return len(self._cuts)
