@@ -26,10 +26,8 @@ def as_legacy(array: nd.NDArray) -> nd.NDArray:
 
 
 def shape_of(array: Any) -> tuple[int, ...]:
-    """The shape of any kind of array, at half the cost of an NDArray's own ``shape``."""
-    if type(array) is np.ndarray:
-        return array.shape
-    return host.shape_of(array) if type(array) in DENSE else tuple(np.shape(array))
+    """The shape of any kind of array, or of a nested list."""
+    return array.shape if type(array) in DENSE else tuple(np.shape(array))
 
 
 def is_csr(array: Any) -> bool:

@@ -79,7 +79,7 @@ def send(
         ]
         return [part.as_in_context(device) for part, device in zip(parts, devices)]
     if type(array) in arrays.DENSE:
-        from_gpu = host.on_gpu(array)
+        from_gpu = array.context.device_type == "gpu"
         if (from_gpu or "gpu" in [each.device_type for each in devices]) and array.size:
             slices = _copy_in_engine(arrays.as_legacy(array), axis, shares, devices)
             if not (owned or from_gpu):
