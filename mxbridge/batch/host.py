@@ -1,4 +1,4 @@
-"""NumPy access to MXNet's host memory, through its C API.
+"""NumPy access to MXNet's host memory and its record reader, through its C API.
 
 The memory always belongs to MXNet. The other way round (``nd.from_numpy``, DLPack) frees Python
 objects on engine threads, which hangs at a fork and aborts at exit.
@@ -10,14 +10,14 @@ import ctypes
 import functools
 import math
 import mmap
-import threading
-from ctypes import POINTER, byref, c_int, c_void_p
+from ctypes import byref, c_size_t, c_void_p
 from typing import Any
 
 import numpy as np
 from mxnet.base import _LIB, NDArrayHandle, check_call
 from mxnet.ndarray import NDArray
 from mxnet.ndarray.sparse import BaseSparseNDArray
+from mxnet.recordio import MXIndexedRecordIO
 
 MAX_ELEMENTS = 2**31 - 1
 
@@ -28,24 +28,10 @@ TYPE_CODES = {
         ["float32", "float64", "float16", "uint8", "int32", "int8", "int64", "bool"]
     )
 }
-_TYPES = list(TYPE_CODES)
-_CPU, _GPU = 1, 2
+_CPU = 1
 _HUGE_BYTES = 4 << 20
 # For calls that return at once: giving up the GIL for them costs more than they do.
 _QUICK = ctypes.PyDLL(_LIB._name, handle=_LIB._handle)
-
-
-class _Answers(threading.local):
-    """Where the C API writes its answers. Making these anew would double the cost of a call."""
-
-    def __init__(self) -> None:
-        number, other, sizes, address = c_int(), c_int(), POINTER(c_int)(), c_void_p()
-        self.number = number, byref(number), byref(other)
-        self.sizes = sizes, byref(sizes)
-        self.address = address, byref(address)
-
-
-_ANSWERS = _Answers()
 
 
 class _Memory(ctypes.Array):
@@ -69,13 +55,16 @@ def empty(shape: tuple[int, ...], dtype: Any, cpu: int = 0) -> np.ndarray:
     request = _request(shape, dtype)
     if request is None:
         return np.empty(shape, dtype)
-    sizes, code, huge = request
+    sizes, code = request
     handle = NDArrayHandle()
     if _QUICK.MXNDArrayCreateEx(sizes, len(shape), _CPU, cpu, 0, code, byref(handle)):
         check_call(-1)
     array = _expose(NDArray(handle), shape, dtype, _NewMemory)
-    if huge:
-        _ask_for_huge_pages(array)
+    if array.nbytes >= _HUGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+        # Faulting in fresh pages 4 KiB at a time costs more than filling them.
+        skip = -array.ctypes.data % mmap.PAGESIZE
+        start, size = c_void_p(array.ctypes.data + skip), c_size_t(array.nbytes - skip)
+        _LIB.madvise(start, size, mmap.MADV_HUGEPAGE)
     return array
 
 
@@ -94,30 +83,11 @@ def duplicate(values: np.ndarray) -> np.ndarray:
 
 def view(array: NDArray) -> np.ndarray:
     """An array's values once its pending writes are done: shared if dense and on the host."""
-    shape = shape_of(array)
-    if on_gpu(array) or 0 in shape or isinstance(array, BaseSparseNDArray):
+    shape = array.shape
+    if array.context.device_type == "gpu" or 0 in shape or isinstance(array, BaseSparseNDArray):
         return array.asnumpy()
     check_call(_LIB.MXNDArrayWaitToRead(array.handle))
-    return _expose(array, shape, dtype_of(array), _Memory)
-
-
-def on_gpu(array: NDArray) -> bool:
-    device, to_device, to_other = _ANSWERS.number
-    _QUICK.MXNDArrayGetContext(array.handle, to_device, to_other)
-    return device.value == _GPU
-
-
-def shape_of(array: NDArray) -> tuple[int, ...]:
-    (axes, to_axes, _), (sizes, to_sizes) = _ANSWERS.number, _ANSWERS.sizes
-    if _QUICK.MXNDArrayGetShapeEx(array.handle, to_axes, to_sizes) or axes.value < 1:
-        return array.shape  # It knows about scalars, unknown shapes and large-tensor builds.
-    return tuple(sizes[: axes.value])
-
-
-def dtype_of(array: NDArray) -> np.dtype:
-    code, to_code, _ = _ANSWERS.number
-    _QUICK.MXNDArrayGetDType(array.handle, to_code)
-    return _TYPES[code.value]
+    return _expose(array, shape, array.dtype, _Memory)
 
 
 def wait_until_unused(array: NDArray) -> None:
@@ -125,30 +95,26 @@ def wait_until_unused(array: NDArray) -> None:
     check_call(_LIB.MXNDArrayWaitToWrite(array.handle))
 
 
+def read_record(reader: MXIndexedRecordIO, key: int | str) -> bytes:
+    """The reader's ``read_idx(key)``, which itself makes a new ctypes type for each size."""
+    reader.seek(key)
+    data, size = c_void_p(), c_size_t()
+    check_call(_LIB.MXRecordIOReaderReadRecord(reader.handle, byref(data), byref(size)))
+    return ctypes.string_at(data, size.value) if data else b""
+
+
 @functools.lru_cache(maxsize=256)
-def _request(shape: tuple[int, ...], dtype: Any) -> tuple[Any, int, bool] | None:
+def _request(shape: tuple[int, ...], dtype: Any) -> tuple[Any, int] | None:
     code, size = TYPE_CODES.get(np.dtype(dtype)), math.prod(shape)
     if code is None or not shape or not 0 < size <= MAX_ELEMENTS:
         return None
-    return (ctypes.c_uint * len(shape))(*shape), code, size * _TYPES[code].itemsize >= _HUGE_BYTES
+    return (ctypes.c_uint * len(shape))(*shape), code
 
 
 def _expose(array: NDArray, shape: tuple[int, ...], dtype: Any, kind: type[_Memory]) -> np.ndarray:
-    address, to_address = _ANSWERS.address
-    if _QUICK.MXNDArrayGetData(array.handle, to_address):
+    address = c_void_p()
+    if _QUICK.MXNDArrayGetData(array.handle, byref(address)):
         check_call(-1)
     memory: Any = kind.from_address(address.value or 0)
     memory.owner = array
     return np.ndarray(shape, dtype, memory)
-
-
-def _ask_for_huge_pages(array: np.ndarray) -> None:
-    # A large batch gets fresh pages from the kernel, and faulting them in 4 KiB at a time costs
-    # more than filling them. NumPy gives the same advice for its own arrays.
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        skip = -array.ctypes.data % mmap.PAGESIZE
-        start, size = (
-            c_void_p(array.ctypes.data + skip),
-            ctypes.c_size_t(array.nbytes - skip),
-        )
-        _LIB.madvise(start, size, mmap.MADV_HUGEPAGE)

@@ -14,6 +14,7 @@ from ..batch import host
 from ..batch.record import map_fields
 from ..datasets.recordio import ImageRecords
 from .collate import collate
+from .transforms import Transforms
 
 # A field smaller than this, of a type that is likely to be cast, isn't worth an NDArray of its own.
 _DIRECT_BYTES = 16 << 10
@@ -27,12 +28,13 @@ class Layers:
     """A dataset as its base, the selections of rows above it, and the transforms above it."""
 
     def __init__(self, dataset: Any) -> None:
-        self._selections: list[Any] = []
-        #: Innermost first, each with whether it applies to a sample's first field alone.
-        self.transforms: list[tuple[Any, bool]] = []
-        while not _offers_batches(dataset):
+        self._selections: list[np.ndarray] = []
+        self.transforms: Transforms = []
+        while True:
             if _reads_like(dataset, "_SampledDataset", "_FilteredDataset"):
-                self._selections.append(dataset._indices)
+                if (selection := _as_array(dataset._indices)) is None:
+                    raise Unknown("the dataset is sampled by something other than integers")
+                self._selections.append(selection)
                 dataset = dataset._dataset
             elif _reads_like(dataset, "_LazyTransformDataset"):
                 first = type(dataset._fn) is stock._TransformFirstClosure
@@ -44,7 +46,6 @@ class Layers:
                 break
         self.base = dataset
         _warn_of_series(dataset)
-        self._selections = [_selection(indices) for indices in self._selections]
 
     def locate(self, indices: Any) -> np.ndarray | None:
         """The base's rows, in range and not negative; None if the dataset must judge them."""
@@ -55,44 +56,35 @@ class Layers:
         return _within(rows, len(self.base))
 
 
-class Reader:
-    """Gives the stacked samples of a base dataset at checked rows."""
-
-    read: Callable[[np.ndarray], Any]
-
-    def __init__(self, base: Any) -> None:
-        #: The data is in memory, so a worker would only add a copy.
-        self.quick = False
-        self.lone = False
-        #: The type of the array that holds each sample's first field, where that is known.
-        self.holder: type | None = None
-        if _offers_batches(base):
-            self.how = f"{type(base).__name__}.__getbatch__"
-            self.read = lambda rows: _get_batch(base, rows)
-            return
-        columns = _columns(base)
-        takes = [_taker(column, len(base)) for column in columns]
-        self.how = f"the arrays of {type(base).__name__}"
-        self.quick = not any(isinstance(column, np.memmap) for column in columns)
-        self.lone, self.holder = len(takes) == 1, type(columns[0])
-        self.read = takes[0] if self.lone else lambda rows: tuple([take(rows) for take in takes])
+def batch_reader(base: Any) -> Callable[[np.ndarray], Any]:
+    """A function that gives the stacked samples of a base dataset at checked rows."""
+    name = type(base).__name__
+    if _offers_batches(base):
+        return lambda rows: _get_batch(base, rows)
+    if _reads_like(base, "_DownloadedDataset") and base._transform is not None:
+        raise Unknown(f"{name} was given transform=; transform_first() can be batched")
+    if not (columns := columns_of(base)):
+        raise Unknown(f"{name} has a __getitem__ of its own and no __getbatch__")
+    if all(type(column) is list for column in columns):
+        raise Unknown(f"{name} holds lists, not arrays")
+    takes = [_taker(column, len(base)) for column in columns]
+    return takes[0] if len(takes) == 1 else lambda rows: tuple([take(rows) for take in takes])
 
 
-def holds_a_list(base: Any) -> bool:
-    """Whether each sample, or its first field, is an item of a list, so that none is refilled."""
-    if _reads_like(base, "ArrayDataset"):
-        return type(base._data[0]) is list
-    return _reads_like(base, "SimpleDataset") and type(base._data) is list
+def columns_of(base: Any) -> Sequence[Any]:
+    """The arrays or lists that one of Gluon's datasets indexes; none for any other dataset."""
+    if _reads_like(base, "_DownloadedDataset"):
+        return [base._data, base._label]
+    if _reads_like(base, "SimpleDataset"):
+        return [base._data]
+    return base._data if _reads_like(base, "ArrayDataset") else []
 
 
 def _warn_of_series(base: Any) -> None:
-    pandas = sys.modules.get("pandas")
-    if pandas is None or not _reads_like(base, "ArrayDataset", "SimpleDataset"):
-        return
-    for column in base._data if _reads_like(base, "ArrayDataset") else [base._data]:
-        if not isinstance(column, pandas.Series) or column.index.dtype.kind not in "iuf":
-            continue
-        if not column.index.equals(pandas.RangeIndex(len(column))):
+    pandas: Any = sys.modules.get("pandas")
+    for column in columns_of(base) if pandas else ():
+        numbered = isinstance(column, pandas.Series) and column.index.dtype.kind in "iuf"
+        if numbered and not column.index.equals(pandas.RangeIndex(len(column))):
             warnings.warn(
                 f"the dataset holds a pandas Series whose index begins {column.index[:3].tolist()} "
                 "and isn't 0, 1, 2 and so on. Gluon looks a Series up by its index, not by "
@@ -102,7 +94,7 @@ def _warn_of_series(base: Any) -> None:
 
 
 def _reads_like(dataset: Any, *names: str) -> bool:
-    own = getattr(type(dataset), "__getitem__", None)
+    own = None if _offers_batches(dataset) else getattr(type(dataset), "__getitem__", None)
     return any(own is getattr(stock, name).__getitem__ for name in names if hasattr(stock, name))
 
 
@@ -114,23 +106,6 @@ def _offers_batches(dataset: Any) -> bool:
     return False
 
 
-def _columns(base: Any) -> Sequence[Any]:
-    name = type(base).__name__
-    if _reads_like(base, "ArrayDataset"):
-        columns = base._data
-    elif _reads_like(base, "SimpleDataset"):
-        columns = [base._data]
-    elif _reads_like(base, "_DownloadedDataset"):
-        if base._transform is not None:
-            raise Unknown(f"{name} was given transform=; transform_first() can be batched")
-        columns = [base._data, base._label]
-    else:
-        raise Unknown(f"{name} has a __getitem__ of its own and no __getbatch__")
-    if all(type(column) is list for column in columns):
-        raise Unknown(f"{name} holds lists, not arrays")
-    return columns
-
-
 def _taker(column: Any, length: int) -> Callable[[np.ndarray], Any]:
     kind = type(column)
     if kind not in (np.ndarray, np.memmap, mx.nd.NDArray, mx.np.ndarray, list):
@@ -139,9 +114,9 @@ def _taker(column: Any, length: int) -> Callable[[np.ndarray], Any]:
         raise Unknown("the dataset's len() is not that of its arrays")
     if kind is list:
         return lambda rows: collate([column[row] for row in rows.tolist()])
+    if np.dtype(column.dtype).kind not in "biuf":
+        raise Unknown(f"the dataset holds an array of {column.dtype}")
     if kind in (np.ndarray, np.memmap):
-        if column.dtype.kind not in "biuf":
-            raise Unknown(f"the dataset holds an array of {column.dtype}")
         return _array_taker(np.asarray(column))
     if column.context.device_type == "gpu":
         raise Unknown("the dataset's arrays are on a GPU")
@@ -182,20 +157,11 @@ def _get_batch(base: Any, rows: np.ndarray) -> Any:
     return tuple(fields) if type(fields) is list else fields
 
 
-def _selection(indices: Any) -> np.ndarray:
-    if not all(map(_is_integer, set(map(type, indices)))):
-        raise Unknown("the dataset is sampled by something other than integers")
-    return np.array(indices, np.int64)
-
-
-def _is_integer(kind: type) -> bool:
-    return kind is int or issubclass(kind, np.integer)
-
-
 def _as_array(indices: Any) -> np.ndarray | None:
     if type(indices) is range:
         return np.arange(indices.start, indices.stop, indices.step, np.int64)
-    if type(indices) in (list, tuple) and all(map(_is_integer, set(map(type, indices)))):
+    kinds = set(map(type, indices)) if type(indices) in (list, tuple) else ()
+    if kinds and all(kind is int or issubclass(kind, np.integer) for kind in kinds):
         indices = np.array(indices)
     if type(indices) is not np.ndarray or indices.ndim != 1 or indices.dtype.char not in "bhilqBHI":
         return None

@@ -10,28 +10,20 @@ import contextlib
 import os
 import threading
 import weakref
-from typing import Any, Iterator
+from typing import Iterator
 
 # A thread that takes longer over one batch is most likely waiting, perhaps for the one that forks.
 _PATIENCE = 5
-
-
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.lock: Any = None
-        self.holding: list[Any] = []
-
-
 #: ``os.getpid()``, without a system call for each batch.
 pid = os.getpid()
+# Each thread's ``lock``, and ``held``: the locks that it took for each pause that is under way.
+_THREAD = threading.local()
+_LOCKS: weakref.WeakKeyDictionary[threading.RLock, None] = weakref.WeakKeyDictionary()
 
-_THREAD = _Thread()
-_LOCKS: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
 
-
-def loading_lock() -> Any:
+def loading_lock() -> threading.RLock:
     """The lock that this thread holds while it loads a batch."""
-    if _THREAD.lock is None:
+    if not hasattr(_THREAD, "lock"):
         _THREAD.lock = threading.RLock()
         _LOCKS[_THREAD.lock] = None
     return _THREAD.lock
@@ -48,16 +40,16 @@ def threads_paused() -> Iterator[None]:
 
 
 def _pause() -> None:
-    _THREAD.holding.append(held := [])
-    if len(_THREAD.holding) == 1:
+    vars(_THREAD).setdefault("held", []).append([])
+    if len(_THREAD.held) == 1:
         # A thread that reads another's batches started later, and has to stop first.
         for reference in reversed(_LOCKS.keyrefs()):
             if (lock := reference()) is not None and lock.acquire(timeout=_PATIENCE):
-                held.append(lock)
+                _THREAD.held[0].append(lock)
 
 
 def _resume() -> None:
-    for lock in _THREAD.holding.pop() if _THREAD.holding else ():
+    for lock in _THREAD.held.pop() if getattr(_THREAD, "held", None) else ():
         lock.release()
 
 
@@ -65,7 +57,7 @@ def _forget() -> None:
     global pid
     pid = os.getpid()
     _LOCKS.clear()
-    _THREAD.lock, _THREAD.holding = None, []
+    vars(_THREAD).clear()
 
 
 if hasattr(os, "register_at_fork"):

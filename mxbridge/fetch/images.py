@@ -1,148 +1,128 @@
-"""Reads and decodes the images of the datasets that hold them encoded."""
+"""Reads the datasets that hold encoded images, and decodes the images in threads."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any, Callable, Iterator
+import os
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from multiprocessing import current_process
+from pathlib import Path
+from typing import Any, Callable, Generator, Iterator, NamedTuple
 
 import mxnet as mx
 import numpy as np
 from mxnet.gluon.data import RecordFileDataset, vision
 
-from ..batch import host, stock_records
+from ..batch import host
 from ..datasets.recordio import ImageRecords, decode
 from ..datasets.recordio.images import split
-from .collate import SampleError, each
-from .steps import to_gluon
-from .threads import results_of
+from .collate import as_input, each
+from .transforms import Transforms, to_gluon
 
-# A group of images is decoded and transformed together. It is small, so that it stays in the cache
-# and a batch's full-size originals are never all held at once.
+# A thread decodes a small group at a time, so that a batch's originals are never all held at once.
 _GROUP_IMAGES, _GROUP_BYTES = 16, 256 << 10
+# The one thread that takes the images can't keep up with more than these.
+_MOST_THREADS = 3
 
 
-class Encoded:
-    """A dataset of encoded images, taken apart."""
-
-    #: The dataset's own transforms, as in ``Layers``.
-    transforms: list[tuple[Any, bool]]
+class EncodedImages(NamedTuple):
+    #: Gives a row's encoded image and its label.
+    read: Callable[[int], tuple[Any, Any]]
+    #: Gives the pixels that the dataset would give, from the row and its image, in any thread.
+    decode: Callable[[int, Any], np.ndarray]
+    transforms: Transforms
     #: Who decodes, for ``stats``.
     how: str
 
-    def read(self, row: int) -> tuple[Any, Any]:
-        """A row's encoded image and its label."""
-        raise NotImplementedError
+    def load(self, rows: list[int]) -> Generator[list[Any], None, None]:
+        """Groups of ``(image, label)`` in order. No thread outlives the generator."""
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        # A loader's workers already share the cores between them.
+        threads = 0 if current_process().daemon else min((cores or 1) - 1, _MOST_THREADS)
+        futures: deque[Future[list[Any]]] = deque()
+        with ThreadPoolExecutor(max(threads, 1), "mxbridge-decode") as pool:
+            for job in self._jobs(rows):
+                # Sooner than wait for threads that are behind, the caller decodes this group.
+                free = sum(not future.done() for future in futures) < 3 * threads
+                own: Future[list[Any]] = Future()
+                futures.append(own)
+                with contextlib.suppress(RuntimeError):  # No thread starts after the main one ends.
+                    futures[-1] = pool.submit(job) if free else own
+                if futures[-1] is own:
+                    own.set_result(job())
+                if len(futures) > 4 * threads:
+                    yield futures.popleft().result()
+            yield from (future.result() for future in futures)
 
-    def decode(self, row: int, data: Any) -> np.ndarray:
-        """The pixels that the dataset itself would give. Any thread may call this."""
-        raise NotImplementedError
-
-    def load(self, rows: np.ndarray, labels: list[Any]) -> Any:
-        """A context that gives the images in groups, and appends their labels to ``labels``."""
-        return contextlib.closing(results_of(self._jobs(rows.tolist(), labels)))
-
-    def _jobs(self, rows: list[int], labels: list[Any]) -> Iterator[Callable[[], Any]]:
+    def _jobs(self, rows: list[int]) -> Iterator[Callable[[], list[Any]]]:
         group, size = [], 0
         for done, row in enumerate(rows, 1):
-            try:
-                data, label = self.read(row)
-            except Exception as error:
-                raise SampleError(done - 1) from error
-            group.append((row, data))
-            labels.append(label)
+            [(data, label)] = each(self.read, [row], done - 1)
+            group.append((row, data, label))
             size += len(data)
             if len(group) == _GROUP_IMAGES or size >= _GROUP_BYTES or done == len(rows):
                 start = done - len(group)
-                yield functools.partial(each, lambda item: self.decode(*item), group, start)
+                yield functools.partial(each, lambda x: (self.decode(*x[:2]), x[2]), group, start)
                 group, size = [], 0
 
 
-class _GluonImages(Encoded):
-    def __init__(self, base: Any) -> None:
-        self._base = base
-        own = [] if base._transform is None else [(base._transform, False)]
-        self.transforms = [(to_gluon, True), *own]
-        self._colours = {0: "GRAY", 1: "RGB"}.get(base._flag)
-        self._kinds = _same_pixels(base._flag, self._colours) if self._colours else frozenset()
-        self.how = "simplejpeg decodes JPEGs" if self._kinds else "MXNet decodes the images"
-        if decode.simplejpeg is None:
-            self.how += ' (pip install "mxbridge[images]" decodes JPEGs about 3 times as fast)'
-
-    def decode(self, row: int, data: Any) -> np.ndarray:
-        if decode.jpeg_kind(data) in self._kinds:
-            with contextlib.suppress(ValueError):
-                return decode.simplejpeg.decode_jpeg(data, self._colours)
-        return _by_mxnet(data, self._base._flag)
-
-
-class _GluonRecords(_GluonImages):
-    def read(self, row: int) -> tuple[Any, Any]:
-        reader = self._base._record
-        parts = split(stock_records.read(reader, reader.keys[row]))
-        if parts is None:
-            raise ValueError(f"key {reader.keys[row]} of {self._base.filename} is no image record.")
-        return parts
-
-
-class _GluonFolder(_GluonImages):
-    def read(self, row: int) -> tuple[Any, Any]:
-        item = self._base.items[row]
-        with open(item[0], "rb", buffering=0) as file:
-            return file.read(), item[1]
-
-
-class _OurRecords(Encoded):
-    def __init__(self, base: ImageRecords) -> None:
-        self._base = base
-        self.transforms = []
-        for transform in base._transforms:
-            marker = [(to_gluon, True)] if isinstance(transform, mx.gluon.Block) else []
-            self.transforms += [*marker, (transform, True)]
-        self.how = "ImageRecords decodes the images"
-        if decode.simplejpeg is None:
-            self.how += ' (pip install "mxbridge[images]" decodes JPEGs faster)'
-
-    def read(self, row: int) -> tuple[Any, Any]:
-        return self._base._read(row)
-
-    def decode(self, row: int, data: Any) -> np.ndarray:
-        return self._base._decode(row, data)
-
-
-_READERS: dict[Any, Callable[[Any], Encoded]] = {
-    vision.ImageRecordDataset.__getitem__: _GluonRecords,
-    vision.ImageFolderDataset.__getitem__: _GluonFolder,
-    ImageRecords.__getitem__: _OurRecords,
-}
-
-
-def encoded_images(base: Any) -> Encoded | None:
+def encoded_images(base: Any) -> EncodedImages | None:
     """The dataset's parts, if its ``__getitem__`` is one that is known to decode an image."""
-    kind = type(base)
-    reader = _READERS.get(getattr(kind, "__getitem__", None))
-    if reader is _GluonRecords:
-        # It reads through super(), so a class between the two could change the bytes.
-        parents = kind.__mro__[kind.__mro__.index(vision.ImageRecordDataset) + 1 :]
-        reader = reader if parents[0] is RecordFileDataset else None
-    return None if reader is None or hasattr(base, "__getbatch__") else reader(base)
+    getitem = None if hasattr(base, "__getbatch__") else getattr(type(base), "__getitem__", None)
+    extra = "" if decode.simplejpeg else ' (pip install "mxbridge[images]" decodes JPEGs faster)'
+    transforms: Transforms = []
+    if getitem is ImageRecords.__getitem__:
+        for step in base._transforms:
+            transforms += [(to_gluon, True)] * isinstance(step, mx.gluon.Block) + [(step, True)]
+        how = f"ImageRecords decodes the images{extra}"
+        return EncodedImages(base._read, base._decode, transforms, how)
+    if getitem is vision.ImageFolderDataset.__getitem__:
+        read = functools.partial(_read_file, base)
+    # It reads through super(), so a class between the two could change the bytes.
+    elif getitem is vision.ImageRecordDataset.__getitem__ and (
+        super(vision.ImageRecordDataset, base).__getitem__.__func__ is RecordFileDataset.__getitem__
+    ):
+        read = functools.partial(_read_record, base)
+    else:
+        return None
+    transforms = [(to_gluon, True)] + [(base._transform, False)] * (base._transform is not None)
+    flag, colours = base._flag, {0: "GRAY", 1: "RGB"}.get(base._flag)
+    kinds = _same_pixels(flag, colours) if colours and decode.simplejpeg else frozenset()
+
+    def pixels(_: int, data: Any) -> np.ndarray:
+        if decode.jpeg_kind(data) in kinds:
+            with contextlib.suppress(ValueError):
+                return decode.simplejpeg.decode_jpeg(data, colours)
+        return _by_mxnet(data, flag)
+
+    how = "simplejpeg decodes JPEGs" if kinds else f"MXNet decodes the images{extra}"
+    return EncodedImages(read, pixels, transforms, how)
+
+
+def _read_record(base: vision.ImageRecordDataset, row: int) -> tuple[Any, Any]:
+    key = base._record.keys[row]
+    if (parts := split(host.read_record(base._record, key))) is None:
+        raise ValueError(f"key {key} of {base.filename} is no image record.")
+    return parts
+
+
+def _read_file(base: vision.ImageFolderDataset, row: int) -> tuple[Any, Any]:
+    return Path(base.items[row][0]).read_bytes(), base.items[row][1]
 
 
 def _by_mxnet(data: Any, flag: int) -> np.ndarray:
     if not data:
         raise ValueError("the image is empty.")
-    return host.view(mx.image.imdecode(to_gluon(np.frombuffer(data, np.uint8)), flag))
+    return host.view(mx.image.imdecode(as_input(np.frombuffer(data, np.uint8)), flag))
 
 
 @functools.lru_cache(maxsize=None)
 def _same_pixels(flag: int, colours: str) -> frozenset[str]:
     """The kinds of JPEG that simplejpeg and this build of MXNet decode alike, tried on noise."""
-    if decode.simplejpeg is None:
-        return frozenset()
     noise = np.random.RandomState(0).randint(0, 256, (35, 45, 3), np.uint8)
-    same = set()
-    for kind in ("444", "422", "420", "440", "411", "Gray"):
-        data = decode.simplejpeg.encode_jpeg(noise, colorsubsampling=kind)
-        if np.array_equal(decode.simplejpeg.decode_jpeg(data, colours), _by_mxnet(data, flag)):
-            same.add(kind)
-    return frozenset(same)
+    kinds, jpeg = ("444", "422", "420", "440", "411", "Gray"), decode.simplejpeg
+    files = {kind: jpeg.encode_jpeg(noise, colorsubsampling=kind) for kind in kinds}
+    ours = {kind: jpeg.decode_jpeg(data, colours) for kind, data in files.items()}
+    return frozenset(k for k in kinds if np.array_equal(ours[k], _by_mxnet(files[k], flag)))

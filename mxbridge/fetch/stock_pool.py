@@ -12,12 +12,14 @@ from multiprocessing import connection, util
 from multiprocessing.pool import RUN, TERMINATE, Pool
 from typing import Any, Iterator
 
+from mxnet.gluon.data import DataLoader
+
 from ..batch.record import Batch
 from .fetcher import Fetcher, loading
 from .forking import loading_lock
 
 
-def keep_endable(loader: Any, user: object) -> None:
+def keep_endable(loader: DataLoader, user: object) -> None:
     """See to it that the loader's idle processes can be ended after ``user`` goes, or at exit."""
     pool = loader._worker_pool
     if type(pool) is Pool:
@@ -42,34 +44,28 @@ def end_pools() -> None:
     old one held, and so never sees its parent go. ``terminate()`` would wait for that lock too.
     """
     # Each pool has a finalizer, so this finds the loaders that nothing has wrapped yet as well.
-    for finalizer in list(vars(util)["_finalizer_registry"].values()):
-        owner = getattr(finalizer, "_weakref", None)
-        pool: Any = owner() if owner and finalizer._pid == os.getpid() else None
-        if type(pool) is Pool:
-            _end_workers(pool)
+    ours = [f for f in list(vars(util)["_finalizer_registry"].values()) if f._pid == os.getpid()]
+    owners = [finalizer._weakref() for finalizer in ours if getattr(finalizer, "_weakref", None)]
+    pools: list[Any] = [owner for owner in owners if type(owner) is Pool]
+    for pool in pools:
+        pool._worker_handler._state = TERMINATE
+        pool._change_notifier.put(None)
+        pool._worker_handler.join(10)  # It may be starting a worker.
+        for worker in list(pool._pool):
+            worker.kill()
 
 
-def _end_workers(pool: Any) -> None:
-    replacer = pool._worker_handler
-    replacer._state = TERMINATE
-    pool._change_notifier.put(None)
-    replacer.join(10)  # It may be starting a worker.
-    for worker in list(pool._pool):
-        worker.kill()
-
-
-def take_begun_pass(loader: Any) -> Iterator[Any] | None:
+def take_begun_pass(loader: DataLoader) -> Iterator[Any] | None:
     """The pass that ``auto_reload=True`` has sent to the workers. Its order is drawn already."""
     begun = getattr(loader, "_iter", None) if loader._num_workers else None
-    if begun is None:
-        return None
-    loader._iter = None
-    return _finish(begun)
+    if begun is not None:
+        loader._iter, begun = None, _finish(begun)
+    return begun
 
 
-def in_threads(loader: Any, fetcher: Fetcher, order: Iterator[Any]) -> Iterator[Batch]:
+def in_threads(loader: DataLoader, fetcher: Fetcher, order: Iterator[Any]) -> Iterator[Batch]:
     pool = loader._worker_pool
-    if pool._state != RUN:
+    if pool._state != RUN:  # The loader has ended its threads.
         yield from map(fetcher.fetch, order)
         return
 

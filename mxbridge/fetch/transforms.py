@@ -1,138 +1,353 @@
-"""Runs a chain of Gluon's vision transforms over a whole batch, to the same bits."""
+"""Runs Gluon's vision transforms faster, to the same bits.
+
+Each image goes through the steps in Gluon's order, so the random draws are Gluon's. The steps that
+end a chain, such as ToTensor, run once for the batch. Between steps, an image is a NumPy array or
+an NDArray, whichever the last step gave.
+"""
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Sequence
+import functools
+import itertools
+import os
+import random
+import re
+import threading
+from typing import Any, Callable, Iterable, Iterator, List, Sequence, Tuple
 
 import mxnet as mx
 import numpy as np
+from mxnet.gluon import nn
 from mxnet.gluon.data.vision import transforms as stock
 
 from ..batch import arrays, host
-from ..batch.record import Samples
-from .collate import collate, each
-from .operators import as_input, forms_of
-from .steps import apply, flatten, name_of, stages_of, to_gluon, why_foreign
-from .to_floats import ToFloats
+from ..batch.prepared import PreparedCall
+from .collate import as_input, collate, each
+from .random_crop import RandomCrop, Window
 
+Step = Callable[[Any], Any]
+Steps = Sequence[Any]
+#: A dataset's transforms, innermost first, each with whether it takes only a sample's first field.
+Transforms = List[Tuple[Step, bool]]
+
+_CONTAINERS = (stock.Compose, nn.Sequential, nn.HybridSequential)
 _POINTWISE = (stock.Cast, stock.ToTensor, stock.Normalize)
-_GEOMETRIC = (stock.Resize, stock.CropResize, stock.CenterCrop)
-# Images in memory go through the stages in groups of about this size.
-_GROUP_BYTES = 1 << 20
+_FIXED = (*_POINTWISE, stock.Resize, stock.CropResize)
+_CROPS = (stock.CenterCrop, stock.RandomResizedCrop)
+_FLIPS = {stock.RandomFlipLeftRight: np.s_[:, ::-1], stock.RandomFlipTopBottom: np.s_[::-1]}
+_COLOUR_ONLY = (stock.RandomHue, stock.RandomColorJitter, stock.RandomLighting)
+_JITTERS = (stock.RandomBrightness, stock.RandomContrast, stock.RandomSaturation, *_COLOUR_ONLY)
+_NO_MXNET_DRAWS = (*_FIXED, *_CROPS, RandomCrop)
+#: What follows the height and the width in an image's shape.
+_CHANNELS = (1,), (3,)
+# Images are worked on in groups of about this size, so that each pass finds them in the cache.
+_GROUP_BYTES, _GROUP_IMAGES = 640 << 10, 128
 
 
 class Chain:
     """A series of transforms: some per sample, in their order, and the rest per batch."""
 
-    def __init__(self, transforms: Iterable[Any], one_shape: bool) -> None:
-        steps = list(flatten(transforms))
+    def __init__(self, transforms: Iterable[Step], one_shape: bool) -> None:
         # Images of many sizes shrink one by one, so that the originals aren't all held at once.
-        batchable = _POINTWISE + _GEOMETRIC if one_shape else _POINTWISE
-        cut = len(steps)
-        while cut and type(steps[cut - 1]) in batchable and not why_foreign(steps[cut - 1]):
-            cut -= 1
-        self._per_batch = steps[cut:]
-        self._stages = stages_of(steps[:cut], followed=cut < len(steps))
-        self._to_floats = [ToFloats(steps[number:]) for number in range(cut, len(steps) + 1)]
-
-        per_sample = [step for step in steps[:cut] if step is not to_gluon]
-        reasons = [why_foreign(step) for step in per_sample]
+        batchable = _FIXED if one_shape else _POINTWISE
+        self._steps, self._per_batch = _split_off(tuple(_flatten(transforms)), batchable)
+        per_sample = [step for step in self._steps if step is not to_gluon]
+        reasons = list(map(_why_foreign, per_sample))
         #: Why the first of the user's own steps is called as it is, if there is one.
         self.foreign = next(filter(None, reasons), None)
         #: Some step runs faster than it does in Gluon.
         self.gains = bool(self._per_batch) or None in reasons
         self.quick = not per_sample and all(type(step) in _POINTWISE for step in self._per_batch)
+        groups = ("per sample", per_sample), ("per batch", self._per_batch)
         #: What runs how, for ``stats``.
-        self.how = [
-            f"{', '.join(map(name_of, group))} {how}"
-            for how, group in (("per sample", per_sample), ("per batch", self._per_batch))
-            if group
-        ]
+        self.how = [f"{', '.join(map(_name, group))} {how}" for how, group in groups if group]
 
-    def on_samples(self, samples: Any) -> Any:
-        """The batch from a list of samples, or from an array in which they are stacked."""
-        if not self._stages:
-            return self._finish(_stack(samples) if type(samples) is list else samples, 0)
-        if isinstance(samples, mx.nd.NDArray):
-            samples = host.view(samples)
-        size = max(1, _GROUP_BYTES // max(1, getattr(samples[0], "size", 1)))
-        groups = (samples[start : start + size] for start in range(0, len(samples), size))
-        return self.on_groups(groups, len(samples))
+        # MXNet's draws can be made for many images at once if no other step draws between them.
+        drawing = [s for s in per_sample if _why_foreign(s) or type(s) not in _NO_MXNET_DRAWS]
+        earlier, last = _split_off(self._steps, (*_FLIPS, *_JITTERS))
+        only_flips = not self.foreign and all(type(step) in _FLIPS for step in drawing)
+        self._flips = len(drawing) if only_flips else 0
+        self._jitters = last if drawing == [*last] and not only_flips else []
+        self._steps = earlier if self._jitters else self._steps if per_sample else []
+        self._pad: Step = _on_host
+        if one_shape and per_sample and type(per_sample[0]) is RandomCrop and not reasons[0]:
+            crop, *rest = [step for step in self._steps if step is not to_gluon]
+            self._pad, self._steps = crop._window.padded, [crop._window, *rest]
+
+    def on_stacked(self, samples: Any) -> Any:
+        """The batch from an array in which the samples are stacked."""
+        if not self._steps and not self._jitters:
+            return self._finish(samples)
+        return self.on_groups([self._pad(_on_host(samples))], len(samples))
 
     def on_groups(self, groups: Iterable[Any], count: int) -> Any:
-        """The batch from ``count`` samples, which arrive a few at a time."""
-        stages, to_floats = [stage.begin(count) for stage in self._stages], self._to_floats[0]
-        batch, written = None, 0
-        others: list[Any] = []
-        for images in groups:
-            start = written + len(others)
-            for stage in stages:
-                images = stage(images, start)
-            if type(images) is not np.ndarray:
-                images = each(_on_host, images, start)
-            shape = None if others else to_floats.shape_for(images)
-            if batch is None and shape is not None:
-                batch = host.empty((count, *shape), np.float32)
-            if batch is not None and shape == batch.shape[1:]:
-                to_floats.write(images, batch[start : start + len(images)])
-                written += len(images)
+        """The batch from ``count`` samples. Each group is finished while the next is decoded."""
+        coins, steps = _toss(count * self._flips) if self._flips else None, self._per_batch
+        transform = _compile(self._steps, bool(self._jitters or steps), coins)
+        floats: np.ndarray | None = None
+        done: list[Any] = []
+        for group in groups:
+            start, images = len(done), each(transform, group, len(done))
+            images = _jitter(self._jitters, images, start) if self._jitters else images
+            if len(images) == count:
+                return self._finish(images)
+            images, shape, dtype = _form(images, start)
+            direct = _steps_in_numpy(steps, shape, dtype) == len(steps) > 0
+            if direct and not start:
+                floats = host.empty((count, shape[2], *shape[:2]), np.float32)
+            if direct and floats is not None and floats.shape[1:] == (shape[2], *shape[:2]):
+                done.extend(_to_floats(steps, images, floats[start : start + len(images)]))
             else:
-                others.extend(images)
-        if batch is None:
-            return self._finish(_stack(others), 0)
-        if others:
-            batch = _stack([*batch[:written], *_apply_to_each(to_floats.steps, others, written)])
-        return self._finish(batch, len(to_floats.steps))
+                floats = None
+                done.extend(_on_host(self._finish(images)) if steps else images)
+        return _stack(done) if floats is None else floats
 
-    def _finish(self, batch: Any, number: int) -> Any:
-        """The per-batch steps from this number on, over samples that have had the others."""
-        if number == len(self._per_batch):
-            return batch
-        step, to_floats = self._per_batch[number], self._to_floats[number]
-        # With any other number of axes, the operators would take the batch for one image.
-        if isinstance(batch, Samples) or (batch.ndim != 4 and type(step) is not stock.Cast):
-            return _stack(_apply_to_each(self._per_batch[number:], batch))
-        if type(step) is stock.CenterCrop:
-            return self._finish(_center_crop(step, batch), number + 1)
-        images: Any = arrays.as_numpy(batch) if to_floats.steps else []
-        shape = to_floats.shape_for(images)
-        if shape is None:
-            return self._finish(apply([step], batch), number + 1)
-        floats = host.empty((len(images), *shape), np.float32)
-        to_floats.write(images, floats)
-        return self._finish(floats, number + len(to_floats.steps))
+    def _finish(self, images: Any) -> Any:
+        """Run the per-batch steps on a list of images, or on stacked images."""
+        steps = self._per_batch
+        while steps:
+            images, shape, dtype = _form(images)
+            # With any other number of axes, the operators would take the batch for one image.
+            if dtype is None or (len(shape) != 3 and type(steps[0]) is not stock.Cast):
+                images = images if type(images) is list else as_input(images)
+                return _stack(each(_compile(steps), images))
+            if count := _steps_in_numpy(steps, shape, dtype):
+                floats = host.empty((len(images), shape[2], *shape[:2]), np.float32)
+                images, steps = _to_floats(steps[:count], _on_host(images), floats), steps[count:]
+            else:
+                images, steps = _faster(steps[0])(_stack(images)), steps[1:]
+        return _stack(images)
+
+
+def to_gluon(image: Any) -> Any:
+    """The step that stands wherever a dataset would have made an NDArray of the image."""
+    return as_input(image) if isinstance(image, (np.ndarray, mx.nd.NDArray)) else image
+
+
+def _flatten(transforms: Iterable[Any]) -> Iterator[Step]:
+    for transform in transforms:
+        if type(transform) in _CONTAINERS and not _has_hooks(transform):
+            yield from _flatten(transform._children.values())
+        else:
+            yield transform
+
+
+def _split_off(steps: Steps, kinds: Sequence[type]) -> tuple[Steps, Steps]:
+    """Split the steps in two, so that the second part is the longest run of these kinds."""
+    cut = len(steps)
+    while cut and type(steps[cut - 1]) in kinds and not _why_foreign(steps[cut - 1]):
+        cut -= 1
+    return steps[:cut], steps[cut:]
+
+
+def _name(step: Step) -> str:
+    return getattr(step, "__name__", type(step).__name__)
+
+
+def _why_foreign(step: Any) -> str | None:
+    """Why a step can only be called as it is; None if we know what it does."""
+    kind = type(step)
+    if step is to_gluon or kind is Window:
+        return None
+    if kind not in (*_CONTAINERS, RandomCrop) and kind.__module__ != stock.__name__:
+        return f"the transform {_name(step)} is not one of Gluon's"
+    if _has_hooks(step):
+        return f"the transform {_name(step)} has hooks"
+    if kind.__name__ == "RandomApply":
+        return next(filter(None, map(_why_foreign, _flatten([step.transforms]))), None)
+    return None
+
+
+def _has_hooks(block: mx.gluon.Block) -> bool:
+    patched = {"forward", "hybrid_forward"} & vars(block).keys()
+    return bool(block._forward_hooks or block._forward_pre_hooks or patched)
+
+
+def _compile(steps: Steps, followed: bool = False, coins: Iterator[int] | None = None) -> Step:
+    """The steps as one function of an image. ``followed`` says that steps of ours come next."""
+    functions: list[Step] = []
+    runs = [(own, [*run]) for own, run in itertools.groupby(steps, lambda s: bool(_why_foreign(s)))]
+    for number, (foreign, run) in enumerate(runs, 1):
+        if foreign:
+            functions += [to_gluon, *run] if number > 1 else run
+            functions += [_copy] if followed or number < len(runs) else []
+        else:
+            functions += [_faster(step, coins) for step in run if step is not to_gluon]
+
+    def transform(image: Any) -> Any:
+        for function in functions:
+            image = function(image)
+        return image
+
+    return transform
+
+
+def _faster(step: Any, coins: Iterator[int] | None = None) -> Step:
+    """A function that does what a known step does. Flips use ``coins`` if those are given."""
+    kind = type(step)
+    if kind in _FIXED:  # A hybridized block's own graph is slow, and not thread-safe.
+        return lambda image: step.hybrid_forward(mx.nd, as_input(image))
+    if kind in _CROPS:
+        return lambda image: step.forward(arrays.as_numpy(image).view(_Croppable))
+    if kind in _FLIPS:
+        return functools.partial(_flip, step, coins)
+    if kind in _JITTERS:
+        return functools.partial(_operate, step)
+    if kind in (RandomCrop, Window):
+        return step._window.crop if kind is RandomCrop else step
+    if kind.__name__ == "RandomApply":
+        inner = _compile([*_flatten([step.transforms])])
+        return lambda image: image if step.p < random.random() else inner(image)
+    return lambda image: step(as_input(image))
+
+
+def _copy(image: Any) -> Any:
+    """The user's function may refill its result for the next sample, before our steps read it."""
+    if type(image) in arrays.DENSE and image.context.device_type != "gpu":
+        image = host.view(image)
+    return image.copy() if type(image) in (np.ndarray, *arrays.DENSE) else image
+
+
+class _Croppable(np.ndarray):
+    """Lets Gluon's own crops choose the window, which NumPy then cuts far faster than MXNet."""
+
+    def __getitem__(self, window: Any) -> mx.nd.NDArray:
+        return as_input(self.view(np.ndarray)[window])
+
+
+def _flip(step: Step, coins: Iterator[int] | None, image: Any) -> Any:
+    """MXNet's own flips are slow, and leave the middle of an odd side uninitialised."""
+    pixels = image if type(image) is np.ndarray else arrays.as_numpy(image)
+    if pixels.shape[2:] not in _CHANNELS:
+        return _operate(step, image)  # It raises MXNet's error.
+    return pixels[_FLIPS[type(step)]] if next(coins or _toss(1)) else pixels
+
+
+def _toss(count: int) -> Iterator[int]:
+    """Whether each of MXNet's next ``count`` flips happens."""
+    # A flip draws one double from the image operators' generator, and happens unless that is below
+    # a half. This is the only operator that makes many such draws, and it must get its chances
+    # as an array, or it draws once more for each of them.
+    chances, sides = host.duplicate(np.full(2, 0.5)), host.empty((count, 2), "i8")
+    results = host.owner(sides)
+    PreparedCall("_npi_multinomial", [host.owner(chances)], [results], n=1, size=(count,))()
+    return iter(host.view(results)[:, 1].tolist())
+
+
+def _operator(step: Any) -> tuple[str, tuple[float, ...]]:
+    """The name and the arguments of the image operator that a flip or a jitter calls."""
+    name = re.sub(r"\B([A-Z])", r"_\1", type(step).__name__).lower()
+    return name, (step._alpha,) if name == "random_lighting" else getattr(step, "_args", ())
+
+
+def _operate(step: Step, image: Any) -> mx.nd.NDArray:
+    name, arguments = _operator(step)
+    image = arrays.as_legacy(as_input(image))
+    out = image.copy() if _leaves_gaps(step, image.shape) else None
+    return getattr(mx.nd.image, name)(image, *arguments, out=out)
+
+
+def _leaves_gaps(step: Any, shape: tuple[int, ...]) -> bool:
+    """Whether the operator may skip pixels that it wouldn't change, even in a new array."""
+    if type(step) in _FLIPS:
+        return shape[2:] in _CHANNELS and bool(shape[type(step) is stock.RandomFlipLeftRight] % 2)
+    idle = type(step) is stock.RandomColorJitter and not any(step._args)
+    return idle or (shape[2:] == (1,) and type(step) in _COLOUR_ONLY)
+
+
+def _jitter(steps: Steps, images: list[Any], start: int) -> list[Any]:
+    """Flips and jitters for a group of images, through one graph for many where they suit."""
+    images, shape, dtype = _form(images, start)
+    suit = shape[2:] in _CHANNELS and not any(_leaves_gaps(step, shape) for step in steps)
+    most = min(_GROUP_BYTES // max(1, images[0].nbytes), _GROUP_IMAGES) if suit else 0
+    if min(most, len(images)) < 2:
+        return each(_compile(steps), images, start)
+    calls, thread = tuple(map(_operator, steps)), (os.getpid(), threading.get_ident())
+    results: list[np.ndarray] = []
+    while left := images[len(results) : len(results) + most]:
+        # Powers of two, so that a few graphs serve batches of every size.
+        count = 1 << (len(left).bit_length() - 1)
+        results.extend(_graph(thread, calls, (count, *shape), dtype)(left[:count]))
+    return results
+
+
+@functools.lru_cache(maxsize=32)
+def _graph(thread: object, calls: Any, shape: tuple[int, ...], dtype: np.dtype) -> Step:
+    """MXNet's operators for each row of a buffer, in order. Each ``thread`` has its own buffers."""
+    source, target = (mx.nd.empty(shape, mx.cpu(), dtype) for _ in range(2))
+    inputs, outputs = list(source), [mx.nd.empty(1, mx.cpu(), np.int64), *target]
+    with mx.name.NameManager():  # The program's unnamed symbols keep their numbers.
+        images = [mx.sym.var(f"image{row}") for row in range(shape[0])]
+        for name, arguments in calls:
+            images = [getattr(mx.sym.image, name)(image, *arguments) for image in images]
+        # An operator that writes an output is a task of its own, and splits the others' task. So
+        # a first output needs every result, and the real ones are copies that come after it.
+        first = mx.sym.add_n(*map(mx.sym.size_array, images))
+        symbol = mx.sym.Group([mx.sym.identity(output) for output in [first, *images]])
+    # As parameters, the inputs are bound once and not at each call.
+    flags = {"data_indices": [], "param_indices": list(range(shape[0]))}
+    graph = mx.nd.CachedOp(symbol, [("static_alloc", True), ("static_shape", True), *flags.items()])
+
+    def run(images: list[np.ndarray]) -> np.ndarray:
+        host.wait_until_unused(source)
+        host.view(source)[...] = images
+        graph(*inputs, out=outputs)
+        return host.view(target).copy()
+
+    return run
+
+
+def _to_floats(steps: Steps, images: Any, batch: np.ndarray) -> np.ndarray:
+    """A ToTensor and any Normalizes after it, in NumPy, written straight into the batch."""
+    constants = [[np.float32(x).reshape(-1, 1, 1) for x in (s._mean, s._std)] for s in steps[1:]]
+    count = max(1, _GROUP_BYTES // max(1, batch[0].nbytes))
+    with np.errstate(all="ignore"):
+        for start in range(0, len(batch), count):
+            part = batch[start : start + count]
+            part.transpose(0, 2, 3, 1)[...] = images[start : start + count]
+            part /= np.float32(255)
+            for mean, std in constants:
+                part -= mean
+                part /= std
+    return batch
+
+
+@functools.lru_cache(maxsize=32)
+def _steps_in_numpy(steps: Steps, shape: tuple[int, ...], dtype: np.dtype | None) -> int:
+    """How many steps :func:`_to_floats` can take, with MXNet's bits for all 256 grey levels."""
+    suits = shape[2:] in _CHANNELS and dtype in (np.uint8, np.float32)
+    if not (steps and type(steps[0]) is stock.ToTensor and suits):
+        return 0
+    run = [steps[0], *itertools.takewhile(lambda step: type(step) is stock.Normalize, steps[1:])]
+    levels = np.arange(256, dtype=dtype).repeat(shape[2]).reshape(256, 1, -1)
+    theirs = host.view(_compile(run)(levels))
+    ours = _to_floats(run, [levels], np.empty_like(theirs[None]))
+    return len(run) if ours.tobytes() == theirs.tobytes() else 0
+
+
+def _stack(images: Any) -> Any:
+    if type(images) is not list:
+        return images
+    images, shape, dtype = _form(images)
+    if shape[2:] not in _CHANNELS:
+        return collate(images)
+    batch = host.empty((len(images), *shape), dtype)
+    for row, image in enumerate(images):
+        # NumPy copies a mirrored image a pixel at a time, but one channel a row at a time.
+        for channel in range(shape[2]) if image.strides[1] < 0 else [slice(None)]:
+            batch[row, :, :, channel] = image[:, :, channel]
+    return batch
+
+
+def _form(images: Any, start: int = 0) -> tuple[Any, tuple[int, ...], Any]:
+    """The images, with the shape and the type that all share, or else with ``()`` and None."""
+    if type(images) is not list:
+        return images, images.shape[1:], np.dtype(images.dtype)
+    if {*map(type, images)} != {np.ndarray}:
+        images = each(_on_host, images, start)
+    forms = {(x.shape, x.dtype) if type(x) is np.ndarray else ((), None) for x in images}
+    return (images, *forms.pop()) if len(forms) == 1 else (images, (), None)
 
 
 def _on_host(image: Any) -> Any:
     return host.view(image) if type(image) in arrays.DENSE else image
-
-
-def _stack(samples: list[Any]) -> Any:
-    samples = each(_on_host, samples)
-    forms = forms_of(samples)
-    if len(forms) != 1:
-        return collate(samples)
-    shape, dtype = forms.pop()
-    batch = host.empty((len(samples), *shape), dtype)
-    for row, sample in enumerate(samples):
-        if sample.ndim == 3 and sample.strides[1] < 0:
-            # NumPy copies a mirrored image a pixel at a time, but one channel a row at a time.
-            for channel in range(shape[2]):
-                batch[row, :, :, channel] = sample[:, :, channel]
-        else:
-            batch[row] = sample
-    return batch
-
-
-def _center_crop(step: Any, batch: Any) -> Any:
-    (width, height), _ = step._args
-    top, left = (batch.shape[1] - height) // 2, (batch.shape[2] - width) // 2
-    if top < 0 or left < 0:
-        return _stack(_apply_to_each([step], batch))
-    return arrays.as_numpy(batch)[:, top : top + height, left : left + width]
-
-
-def _apply_to_each(steps: Sequence[Any], samples: Any, start: int = 0) -> list[Any]:
-    if not isinstance(samples, list):
-        samples = as_input(samples)
-    return each(lambda sample: apply(steps, sample), samples, start)

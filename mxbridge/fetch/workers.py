@@ -2,6 +2,10 @@
 
 Each has a socket of its own. In a shared pool, a worker that is killed takes the queue's lock with
 it, and nothing says which task was lost.
+
+A task or a batch travels in an anonymous file, passed as a descriptor. A message of any size thus
+takes one byte on the socket, so sending never waits for the reader, as ``reduction.sendfds`` does
+on macOS. The file has no name, and goes when its last descriptor does, whichever process dies.
 """
 
 from __future__ import annotations
@@ -14,22 +18,24 @@ import multiprocessing
 import os
 import pickle
 import random
-import select
 import signal
 import socket
+import tempfile
 import threading
 import traceback
 import weakref
 import zlib
+from array import array
 from collections import deque
 from multiprocessing.connection import wait
-from typing import Any, Callable, Iterator
+from typing import Any, Iterator
 
 import mxnet as mx
 import numpy as np
 
+from ..batch import arrays, host
 from ..batch.record import Batch
-from . import forking, transfer
+from . import forking
 from .fetcher import Fetcher, blame, loading
 from .stock_pool import timed_out
 
@@ -37,8 +43,10 @@ _CURES = {
     "SIGKILL": "The kernel does that when memory runs out: use fewer workers or smaller batches.",
     "SIGBUS": "Shared memory is probably full: enlarge /dev/shm (docker run --shm-size).",
 }
-
-
+_SHORTAGES = {
+    errno.EMFILE: "file descriptors are exhausted: close files, or raise `ulimit -n`.",
+    errno.ENOSPC: "shared memory or the disk is full: enlarge /dev/shm, or set TMPDIR.",
+}
 # Tasks that are under way at once, for each worker and in all. Many more would fill a socket.
 _MOST_EACH, _MOST = 64, 256
 
@@ -51,44 +59,8 @@ class Workers:
         self._end = weakref.finalize(self, _end, self._workers, os.getpid())
         #: False after any break in the exchange, Ctrl-C included. It takes new workers to go on.
         self.sound = True
-        self._exchange(self._start, dataset, batchify_fn, count)
-
-    def close(self) -> None:
-        self.sound = False
-        self._end()
-
-    def load(
-        self, order: Iterator[Any], seed: tuple[int, int], start: int, ahead: int, timeout: float
-    ) -> Iterator[Batch]:
-        while self._pending:  # Left by a pass that was abandoned.
-            self._exchange(self._receive, timeout)
-        tasks, count = enumerate(order, start), len(self._workers)
-        most = min(ahead + 1, _MOST_EACH * count, _MOST)
-        while True:
-            for step, indices in itertools.islice(tasks, most - len(self._pending)):
-                self._exchange(self._send, step % count, indices, (*seed, step))
-            if not self._pending:
-                return
-            answer = self._exchange(self._receive, timeout)
-            if not isinstance(answer, Batch):
-                raise _explained(blame(*answer))
-            yield answer
-
-    def _exchange(self, step: Callable[..., Any], *args: Any) -> Any:
-        try:
-            return step(*args)
-        except BaseException as error:
-            dead = self.sound and isinstance(error, (EOFError, ConnectionError))
-            self.sound = False
-            cause = self._death() if dead else None
-            self.close()
-            if cause is not None:
-                raise cause from None
-            raise _explained(error)  # noqa: B904
-
-    def _start(self, dataset: Any, batchify_fn: Any, count: int) -> None:
         mode = mx.util.is_np_shape(), mx.util.is_np_array()
-        with forking.threads_paused():
+        with self._exchange(), forking.threads_paused():
             mx.nd.waitall()
             for _ in range(count):
                 ours, theirs = socket.socketpair()
@@ -98,21 +70,51 @@ class Workers:
                     process.start()
                 self._workers.append((process, ours))
 
-    def _send(self, number: int, indices: Any, seed: tuple[int, ...]) -> None:
-        self._pending.append((number, indices))
-        transfer.send(self._workers[number][1], (indices, seed))
+    def close(self) -> None:
+        self.sound = False
+        self._end()
 
-    def _receive(self, timeout: float) -> Any:
+    def load(
+        self, order: Iterator[Any], seed: tuple[int, int], start: int, ahead: int, timeout: float
+    ) -> Iterator[Batch]:
+        tasks, count = enumerate(order, start), len(self._workers)
+        most = min(ahead + 1, _MOST_EACH * count, _MOST)
+        with self._exchange():
+            while self._pending:  # Left by a pass that was abandoned.
+                self._take(timeout)
+        while True:
+            with self._exchange():
+                for step, indices in itertools.islice(tasks, most - len(self._pending)):
+                    self._pending.append((step % count, indices))
+                    _send(self._workers[step % count][1], (indices, (*seed, step)))
+                if not self._pending:
+                    return
+                answer = self._take(timeout)
+            if not isinstance(answer, Batch):
+                raise _explained(blame(*answer))
+            answer.owned = True
+            yield answer
+
+    @contextlib.contextmanager
+    def _exchange(self) -> Iterator[None]:
+        """End the workers if anything breaks the exchange, and say why it broke."""
+        try:
+            yield
+        except BaseException as error:
+            sound, self.sound = self.sound, False
+            cause = sound and isinstance(error, (EOFError, ConnectionError)) and self._death()
+            self.close()
+            raise cause or _explained(error)  # noqa: B904
+
+    def _take(self, timeout: float) -> Batch | tuple[type[BaseException], str]:
         number, indices = self._pending[0]
-        connection, events = self._workers[number][1], select.poll()
-        for each in [connection, *(process.sentinel for process, _ in self._workers)]:
-            events.register(each, select.POLLIN)
-        ready = [descriptor for descriptor, _ in events.poll(min(timeout * 1000, 2**31 - 1))]
+        connection, sentinels = self._workers[number][1], [p.sentinel for p, _ in self._workers]
+        ready = wait([connection, *sentinels], min(timeout, 2**31 // 1000))
         if not ready:
             raise timed_out(timeout, indices)
-        if ready != [connection.fileno()]:
+        if ready != [connection]:
             raise EOFError
-        answer = transfer.receive(connection)
+        answer = _receive(connection)
         self._pending.popleft()
         return answer
 
@@ -124,30 +126,19 @@ class Workers:
                 code = process.exitcode
                 name = signal.Signals(-code).name if code < 0 else ""
                 how = f"was killed by signal {-code} ({name})" if name else f"gave exit code {code}"
+                cure = _CURES.get(name, "Run with num_workers=0 to debug the dataset.")
                 given = [i for owner, indices in self._pending if owner == number for i in indices]
-                lines = [
-                    f"a loader worker is dead: process {process.pid} {how}.",
-                    _CURES.get(name, "Run with num_workers=0 to debug the dataset."),
-                    *([loading(given)] if given else []),
-                    "reset() starts new workers.",
-                ]
-                return RuntimeError("\n".join(lines))
+                return RuntimeError(
+                    f"a loader worker is dead: process {process.pid} {how}.\n{cure}\n"
+                    f"{loading(given) if given else 'It was idle.'}\nreset() starts new workers."
+                )
         return None
 
 
 def _explained(error: BaseException) -> BaseException:
-    text = str(error)
-    if "Too many open files" in text:
-        advice = (
-            "file descriptors are exhausted: close files that are left open, or raise `ulimit -n`."
-        )
-        return OSError(errno.EMFILE, f"{advice}\n{text}")
-    if "No space left on device" in text or "Failed to map shared memory" in text:
-        advice = (
-            "shared memory or the disk is full: enlarge /dev/shm, point TMPDIR at a folder with "
-            "room, or use smaller batches."
-        )
-        return OSError(errno.ENOSPC, f"{advice}\n{text}")
+    for code, advice in _SHORTAGES.items():
+        if os.strerror(code) in str(error):
+            return OSError(code, f"{advice}\n{error}")
     return error
 
 
@@ -173,7 +164,7 @@ def _serve(connection: Any, dataset: Any, batchify_fn: Any, mode: tuple[bool, bo
     with mx.cpu(), mx.autograd.pause(), contextlib.suppress(EOFError, ConnectionError):
         fetcher = Fetcher(dataset, batchify_fn)
         while True:
-            _answer(connection, fetcher, *transfer.receive(connection))
+            _answer(connection, fetcher, *_receive(connection))
 
 
 def _end_with_parent() -> None:
@@ -204,22 +195,43 @@ def _answer(connection: Any, fetcher: Fetcher, indices: Any, seed: tuple[int, ..
     # Without a context, it would reach the generators of the parent's GPUs, which a fork must not.
     mx.random.seed(seeds[3] >> 1, mx.cpu())
     try:
-        transfer.send(connection, fetcher.fetch(indices))
+        _send(connection, fetcher.fetch(indices))
     except Exception as error:
-        message = f"{error}\n\nIn the worker:\n{_trace(error.__cause__ or error)}"
+        cause = error.__cause__ or error
+        trace = "".join(traceback.format_exception(type(cause), cause, cause.__traceback__))
+        message = f"{error}\n\nIn the worker:\n{trace}"
         if "while loading samples" not in message:  # MXNet raises when the values are first read.
             message += loading(indices)
-        transfer.send(connection, (_portable(type(error)), message))
+        for kind in type(error).__mro__:  # The nearest class that the parent can import.
+            with contextlib.suppress(pickle.PicklingError, AttributeError):
+                if issubclass(kind, BaseException):
+                    return _send(connection, (kind, message))
 
 
-def _trace(error: BaseException) -> str:
-    return "".join(traceback.format_exception(type(error), error, error.__traceback__))
+def _send(connection: socket.socket, message: Any) -> None:
+    dense = {}
+    for field, value in enumerate(message.arrays if isinstance(message, Batch) else ()):
+        value = host.view(value) if type(value) in arrays.DENSE else value
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.ndim:
+            dense[field], message.arrays[field] = np.ascontiguousarray(value), None
+    # Unlike /dev/shm, which containers cap at 64 MiB, a memfd is limited only by memory.
+    in_memory = hasattr(os, "memfd_create")
+    with open(os.memfd_create("mxbridge"), "wb") if in_memory else tempfile.TemporaryFile() as file:
+        pickle.dump((message, {field: (a.shape, a.dtype) for field, a in dense.items()}), file, -1)
+        file.writelines(values.reshape(-1).view(np.uint8).data for values in dense.values())
+        file.flush()
+        rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", [file.fileno()])
+        connection.sendmsg([b"m"], [rights])
 
 
-def _portable(kind: type[BaseException]) -> type[BaseException]:
-    """The nearest class that the parent can import."""
-    try:
-        pickle.dumps(kind)
-    except Exception:
-        return _portable(next(base for base in kind.__bases__ if issubclass(base, BaseException)))
-    return kind
+def _receive(connection: socket.socket) -> Any:
+    byte, rights, _, _ = connection.recvmsg(1, socket.CMSG_SPACE(4))
+    if not rights:  # With no descriptor free, the kernel drops the one that was sent.
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE)) if byte else EOFError
+    with open(array("i", rights[0][2])[0], "rb") as file:
+        file.seek(0)
+        message, dense = pickle.load(file)
+        for field, (shape, dtype) in dense.items():
+            message.arrays[field] = host.empty(shape, dtype)
+            file.readinto(message.arrays[field].reshape(-1).view(np.uint8))
+    return message
