@@ -162,7 +162,8 @@ def splitting(ours: bool) -> Job:
 def predicting(ours: bool) -> Job:
     data = mx.io.NDArrayIter(rows(8192, 16)[0], batch_size=256)
     symbol = mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=2048)
-    made = (mxbridge.Module if ours else mx.mod.Module)(symbol, label_names=None, context=DEVICE)
+    kind, limit = (mxbridge.Module, {"memory_limit": "16MiB"}) if ours else (mx.mod.Module, {})
+    made = kind(symbol, label_names=None, context=DEVICE, **limit)
     made.bind(data.provide_data, for_training=False)
     made.init_params()
     return lambda: made.predict(data)
@@ -171,7 +172,7 @@ def predicting(ours: bool) -> Job:
 def main() -> None:
     cases = {"Loop that never waits": never_waiting}
     cases[f"16 MiB batch on {len(DEVICES)} devices"] = splitting
-    cases["predict, 64 MiB of outputs"] = predicting
+    cases["predict 64 MiB, limit 16 MiB"] = predicting
     for name, shape, limit in [
         ("dense", (8192, 32), 10),
         ("convolutional", (256, 3, 24, 24), 8),

@@ -19,10 +19,10 @@ class Crash(BaseException):
     pass
 
 
-def network(hidden=6, dropout=0.3):
+def network(hidden=6, dropout=0.3, **loss):
     net = S.FullyConnected(S.var("data"), num_hidden=hidden, name="fc1")
     net = S.Dropout(S.tanh(S.BatchNorm(net, fix_gamma=False, name="bn")), p=dropout)
-    return S.SoftmaxOutput(S.FullyConnected(net, num_hidden=3, name="fc2"), name="softmax")
+    return S.SoftmaxOutput(S.FullyConnected(net, num_hidden=3, name="fc2"), name="softmax", **loss)
 
 
 def noisy(x):

@@ -116,7 +116,7 @@ class Forecast:
         )
 
     def choose(
-        self, shares: Shares, wanted: int, scope: str | None, options: Sequence[bool]
+        self, shares: Shares, wanted: int, scope: str, options: Sequence[bool]
     ) -> tuple[Fit, list[int]]:
         """The best way that fits, and its slices' sizes. ``options`` says whether to recompute."""
         count, graph = len(self.devices), self.programs.graph
@@ -147,12 +147,12 @@ class Forecast:
                     return fit, found
         raise self.too_small(small, fit)
 
-    def smallest(self, shares: Shares, scope: str | None) -> Layout:
+    def smallest(self, shares: Shares, scope: str) -> Layout:
         whole = self.programs.whole.trunk
         least = 2 if whole and whole.synchronized else 1
         return lay_out(self.programs, shares, [least] * len(self.devices), scope)
 
-    def check(self, shares: Shares, scope: str | None, options: Sequence[bool], run: bool) -> None:
+    def check(self, shares: Shares, scope: str, options: Sequence[bool], run: bool) -> None:
         """Raise if not even the smallest slices fit. Without ``run``, only the weights count."""
         bases = [self.base(ctx) for ctx in self.devices]
         if any(base.total > (self.limit or math.inf) for base in bases):

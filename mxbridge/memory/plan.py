@@ -34,7 +34,7 @@ def plan_memory(
     for_training: bool = True,
     micro_batch: int | None = None,
     memory_limit: float | str | None = None,
-    loss_scope: str | None = None,
+    loss_scope: str = "device",
     recompute: bool = False,
     compression_params: Any = None,
 ) -> MemoryPlan:
@@ -97,7 +97,7 @@ def _largest_batch(rooms: Sequence[int], loads: Sequence[float]) -> int:
     bound = min((rows + 1) * sum(loads) / load for rows, load in zip(rooms, loads))
     largest = int(bound) + len(loads) if all(rooms) else 0
     while largest and any(
-        share > rows for share, rows in zip(split(largest, loads, None, largest), rooms)
+        share > rows for share, rows in zip(split(largest, loads, "device", largest), rooms)
     ):
         largest -= 1
     return largest

@@ -35,7 +35,7 @@ class Options:
         work_load_list: Sequence[float] | None,
         micro_batch: Any = None,
         memory_limit: float | str | None = None,
-        loss_scope: str | None = None,
+        loss_scope: str = "device",
         recompute: bool | str = False,
     ) -> None:
         self.devices = contexts(ctx)
@@ -46,8 +46,8 @@ class Options:
                 "micro_batch is rows per device at a time, a positive integer, not "
                 f"{micro_batch!r}."
             )
-        if loss_scope not in (None, "batch", "device"):
-            raise ValueError(f"loss_scope is 'batch', 'device' or None, not {loss_scope!r}.")
+        if loss_scope not in ("device", "batch"):
+            raise ValueError(f"loss_scope is 'device' or 'batch', not {loss_scope!r}.")
         if recompute not in (True, False, "auto"):
             raise ValueError(f"recompute is True, False or 'auto', not {recompute!r}.")
         Budget(self.devices, memory_limit)

@@ -57,7 +57,7 @@ class Layout(NamedTuple):
         return sorted(itertools.chain.from_iterable(self.rounds))
 
 
-def split(rows: int, loads: Sequence[float], scope: str | None, usual: int) -> list[int]:
+def split(rows: int, loads: Sequence[float], scope: str, usual: int) -> list[int]:
     """Stock's shares, unless it has none, or a short batch would give a device more than usual."""
     stock, largest = module_shares(rows, loads), max(module_shares(usual, loads))
     if len(stock) == len(loads) and (scope == "device" or rows >= usual or max(stock) <= largest):
@@ -66,7 +66,7 @@ def split(rows: int, loads: Sequence[float], scope: str | None, usual: int) -> l
 
 
 def share_out(
-    programs: Programs, rows: int, loads: Sequence[float], scope: str | None, usual: int
+    programs: Programs, rows: int, loads: Sequence[float], scope: str, usual: int
 ) -> Shares:
     graph = programs.graph
     if SYNCHRONIZED in graph.network.operators:
@@ -100,7 +100,7 @@ def in_rounds(slices: Sequence[Slice]) -> list[list[Slice]]:
     return [[each for each in turn if each] for turn in itertools.zip_longest(*queues)]
 
 
-def lay_out(programs: Programs, shares: Shares, most: Sequence[int], scope: str | None) -> Layout:
+def lay_out(programs: Programs, shares: Shares, most: Sequence[int], scope: str) -> Layout:
     """``most`` has the largest slice for each device, busy or not."""
     graph, total, whole_shares = programs.graph, sum(shares.counts), shares.ranges
     blocks = cut_up(whole_shares, [shares.block or total] * len(most))
@@ -117,12 +117,8 @@ def lay_out(programs: Programs, shares: Shares, most: Sequence[int], scope: str 
             spans = blocks
         program = cut if cut.head and spans != slices else program
 
-    means_of_batch = scope == "batch" or (
-        scope is None and len(whole_shares) > 1 and programs.views.by_shape.declares_means()
-    )
-
     def weighted(each: Slice) -> Slice:
-        over = total if means_of_batch else shares.counts[each.device]
+        over = total if scope == "batch" else shares.counts[each.device]
         return each._replace(weight=each.rows / over)
 
     spans = list(map(weighted, spans)) if program.head else []
@@ -152,7 +148,7 @@ def _check_in_step(layout: Layout, devices: int) -> None:
         )
 
 
-def _refuse_split_loss(program: Program, scope: str | None) -> None:
+def _refuse_split_loss(program: Program, scope: str) -> None:
     if scope == "batch" and WHOLE in program.views.by_shape.loss_kinds():
         raise ValueError(
             f"loss_scope='batch' shows the loss the whole batch, but from "

@@ -9,7 +9,7 @@ from ..batch.arrays import with_length
 from . import custom
 from .call import CONSTANT, MEAN, ROWS, SUM, WHOLE, Answer, Call, Rows
 from .graph import Graph
-from .network import Entry, Node, attribute, draws, inputs_of
+from .network import Entry, Node, draws, inputs_of
 from .operators import (
     ADDING,
     FILLERS,
@@ -58,8 +58,6 @@ class Trace:
         self.values: dict[Entry, Value] = {}
         #: The loss nodes, each a SUM or a MEAN over the rows, or WHOLE.
         self.losses: dict[int, str] = {}
-        #: The nodes that are known to relate rows to each other.
-        self.mixers: list[int] = []
         self.custom_calls: list[Call] = []
         outputs = collections.defaultdict(list)
         for entry in graph.network.entries:
@@ -70,14 +68,6 @@ class Trace:
                 found = [value._replace(kind=WHOLE) for value in found]
             self.values.update(zip(entries, found))
 
-    def declares_means(self) -> bool:
-        """Whether every loss is written as a mean: by normalization='batch', or by ``mean``."""
-        for number in self.losses:
-            by_operator = self.values[number, 0].kind == ROWS
-            if by_operator and attribute(self.graph.nodes[number], "normalization") != "batch":
-                return False
-        return self.loss_kinds() == {MEAN}
-
     def loss_kinds(self) -> set[str]:
         """Also of the outputs that take their gradient from the caller."""
         network, kinds = self.graph.network, set(self.losses.values())
@@ -87,12 +77,6 @@ class Trace:
                 kind = self.values[entry].kind
                 kinds.add({ROWS: SUM, CONSTANT: MEAN}.get(kind, kind))
         return kinds
-
-    def mixes_rows(self) -> bool:
-        """Whether the gradient passes through an operator that is known to relate rows."""
-        network = self.graph.network
-        starts = [*self.losses, *(entry[0] for entry in network.outputs)]
-        return not network.upstream(starts, NO_GRADIENT).isdisjoint(self.mixers)
 
     def _value(self, entry: Entry) -> Value:
         graph, node, shape = self.graph, self.graph.nodes[entry[0]], self.graph.shapes[entry]
@@ -110,8 +94,6 @@ class Trace:
         else:
             answer = _of_totals(call, sources)
         value = self._checked(entry, answer)
-        if value.kind == WHOLE and self._by_shape and kinds == {ROWS} and node["op"] in TABLE:
-            self.mixers.append(entry[0])
         if value.kind == WHOLE and self._by_shape and call.growing is not None:
             value = self._checked(entry, _likely_rows(call, call.growing))
         if any(rows) and kinds != {ROWS}:

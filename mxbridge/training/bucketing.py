@@ -11,12 +11,13 @@ from mxnet.io import DataDesc
 
 from ..slicing.shapes import as_descs, count_rows, with_rows
 from . import stock
-from .executor_group import SlicedGroup
-from .module import Module
-from .resuming import Resumable
+from .feeding import places_of
+from .module import Module, SlicedLoops
+from .sources import Inputs
+from .state import DEFAULT_SCOPE
 
 
-class BucketingModule(Resumable, stock.BucketingModule):
+class BucketingModule(SlicedLoops, stock.BucketingModule):
     """An ``mx.mod.BucketingModule`` with the sources and the four keywords of :class:`Module`.
 
     Under ``memory_limit`` each bucket gets a slice size of its own, and all stay within the one
@@ -37,11 +38,16 @@ class BucketingModule(Resumable, stock.BucketingModule):
         *,
         micro_batch: int | None = None,
         memory_limit: float | str | None = None,
-        loss_scope: str | None = None,
+        loss_scope: str = DEFAULT_SCOPE,
         recompute: bool | str = False,
     ) -> None:
-        keywords = micro_batch, memory_limit, loss_scope, recompute
-        self._job = self._new_job(context, work_load_list, group2ctxs, *keywords)
+        self._keywords = {
+            "micro_batch": micro_batch,
+            "memory_limit": memory_limit,
+            "loss_scope": loss_scope,
+            "recompute": recompute,
+        }
+        self._job = self._new_job(context, work_load_list, group2ctxs)
         rest = work_load_list, fixed_param_names, state_names, group2ctxs, compression_params
         self._default_inputs: Any = None
         super().__init__(sym_gen, default_bucket_key, logger, context, *rest)
@@ -69,48 +75,52 @@ class BucketingModule(Resumable, stock.BucketingModule):
         self._default_inputs = self._default_inputs or made
         return made
 
-    def _inputs(self) -> tuple[mx.sym.Symbol, list[str], list[str]]:
+    def _inputs(self) -> Inputs:
         symbol, data, labels = self._default_inputs
-        return symbol, list(data or ()), list(labels or ())
-
-    def _group(self) -> SlicedGroup:
-        return self._curr_module._exec_group
+        return Inputs(symbol, list(data or ()), list(labels or ()))
 
     def _new_bucket(self, *args: Any, **kwargs: Any) -> Module:
         module = _Bucket(*args, **kwargs)
         module._job = self._job
         return module
 
-    def bind(self, data_shapes: Any, label_shapes: Any = None, *args: Any, **kwargs: Any) -> None:
+    def bind(self, *args: Any, **kwargs: Any) -> None:
         bind = stock.with_globals(stock.BucketingModule.bind, Module=self._new_bucket)
         try:
-            bind(self, *self._declared_for_fit(data_shapes, label_shapes), *args, **kwargs)
+            bind(self, *args, **kwargs)
         except Exception:
             self.binded = bool(self._curr_module and self._curr_module.binded)
             raise
 
     def switch_bucket(self, bucket_key: Any, data_shapes: Any, label_shapes: Any = None) -> None:
         if getattr(self._buckets.get(bucket_key), "binded", False):
-            super().switch_bucket(bucket_key, data_shapes, label_shapes)
-            return
-        if not data_shapes:
+            switch = stock.BucketingModule.switch_bucket
+        elif data_shapes:
+            switch = stock.with_globals(
+                stock.BucketingModule.switch_bucket, Module=self._new_bucket
+            )
+        else:
             raise ValueError(
                 "A BucketingModule needs bucket_key, provide_data and provide_label on every "
                 f"batch, but one has bucket_key={bucket_key!r} and no provide_data. Set them in "
                 "the iterator, or wrap a Gluon loader that has a BucketSampler."
             )
-        switch = stock.with_globals(stock.BucketingModule.switch_bucket, Module=self._new_bucket)
         switch(self, bucket_key, data_shapes, label_shapes)
+        self._curr_module._declared = self._declared
 
-    def init_optimizer(self, *args: Any, **kwargs: Any) -> None:
-        super().init_optimizer(*args, **kwargs)
-        self._ready_to_fit()
+    def save_optimizer_states(self, fname: str) -> None:
+        """As :meth:`Module.save_optimizer_states`. All buckets share one optimizer."""
+        self._curr_module.save_optimizer_states(fname)
+
+    def load_optimizer_states(self, fname: str) -> None:
+        """As :meth:`Module.load_optimizer_states`."""
+        self._buckets[self._default_bucket_key].load_optimizer_states(fname)
 
 
 class _Bucket(Module):
     def bind(self, data_shapes: Any, label_shapes: Any = None, *args: Any, **kwargs: Any) -> None:
         default = kwargs.get("shared_module")
-        if default is not None and not self._job.as_stock:
+        if default is not None:
             data_shapes = _for(self.data_names, data_shapes)
             label_shapes = _for(self.label_names, label_shapes)
             # A short batch may be a bucket's first, but the bucket is bound for the full ones,
@@ -124,7 +134,8 @@ class _Bucket(Module):
 
 
 def _for(names: Sequence[str], shapes: Any) -> list[DataDesc]:
-    """The descriptors of these inputs: by name, or by position if none has such a name."""
+    """The descriptors of these inputs, in the batch's order."""
     descs = as_descs(shapes)
-    found = [desc for desc in descs if desc.name in names]
-    return found or [DataDesc(n, d.shape, d.dtype, d.layout) for n, d in zip(names, descs)]
+    places = places_of(names, [desc.name for desc in descs], range(len(descs)))
+    found = [(name, descs[places[name]]) for name in sorted(places, key=places.__getitem__)]
+    return [DataDesc(name, desc.shape, desc.dtype, desc.layout) for name, desc in found]

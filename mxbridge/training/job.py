@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import warnings
-from typing import Callable, Sequence
-
-from mxnet.io import DataDesc
+from typing import Callable
 
 from ..memory.budget import Account, Budget
 from ..memory.slicer import Options
 from ..slicing.binding import Binding
-from ..slicing.call import MEAN, SUM, Rows
+from ..slicing.call import Rows
 from ..slicing.layout import Layout
 from ..slicing.network import describe, inputs_of, takes_statistics
 
@@ -18,26 +16,26 @@ BATCH_NORM_WARNING = (
     "BatchNorm takes its statistics from each slice, not from the whole batch, so training differs "
     "from an unsliced run. Keep the slices large, or set use_global_stats=True."
 )
+# A result goes to its device, as in stock, if it takes at most this part of the memory limit.
+_SMALL = 0.02
 
 
 class Job:
-    """``as_stock`` leaves out every correction, so that only the memory differs from stock's."""
-
-    def __init__(self, options: Options, as_stock: bool = False) -> None:
-        self.options, self.as_stock = options, as_stock
+    def __init__(self, options: Options) -> None:
+        self.options = options
         self.budget = Budget(options.devices, options.memory_limit)
         self.account = Account()
-        #: The data and the labels that the iterator being read declares, if one is.
-        self.declared: tuple[Sequence[DataDesc], Sequence[DataDesc]] = (), ()
         #: The backward pass follows at once, so nobody can refill the batch before it.
         self.at_once = False
-        #: The launcher's ``predict`` is running, which would gather all outputs on a device.
-        self.gathering = False
         #: A number that differs from step to step.
         self.salt = 0
         #: Told of each binding when it first runs.
         self.watcher: Callable[[Binding, int | None], None] | None = None
         self._warned: set[str] = set()
+
+    def has_room_for(self, size: int) -> bool:
+        """Whether a result of ``size`` bytes may lie on a device."""
+        return not self.budget.limit or size <= self.budget.limit * _SMALL
 
     def warn(self, topic: str, message: str) -> None:
         if topic not in self._warned:
@@ -78,27 +76,6 @@ class Job:
                 "filler",
                 f"{why}, so {rows} rows are filled to {size} with rows that count in the gradient. "
                 "Discard the last batch, or write -1 or 0 for the batch size in any shapes.",
-            )
-        if self.options.scope is None and len(layout.shares.counts) > 1:
-            self._check_scope(layout)
-
-    def _check_scope(self, layout: Layout) -> None:
-        trace, count = layout.program.views.by_shape, len(layout.shares.counts)
-        if trace.declares_means():
-            self.warn(
-                "scope",
-                "The loss is a mean, which mxbridge takes over the whole batch. Stock Module takes "
-                f"it on each of the {count} devices and adds them, for a step {count} times as "
-                "large. Pass loss_scope='device' to keep a learning rate that was tuned for stock, "
-                "or loss_scope='batch' to keep this step.",
-            )
-        elif trace.loss_kinds() - {SUM} or trace.mixes_rows():
-            what = "a mean" if trace.loss_kinds() == {MEAN} else "neither a sum nor a mean"
-            self.warn(
-                "scope",
-                f"The loss is {what} over rows, so each device computes its own, as in stock "
-                "Module. Pass loss_scope='batch' to take one device's step on any number of "
-                "devices, or loss_scope='device' to keep this step.",
             )
 
     def _check_time_axis(self, layout: Layout) -> None:

@@ -2,27 +2,79 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import logging
 import os
 import weakref
-from typing import Any, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Sequence
 
 import mxnet as mx
 
-from ..memory.slicer import Slicer
+from ..memory.slicer import Options
 from ..memory.updates import Updates
 from ..slicing.network import check_symbol
-from ..slicing.shapes import as_descs, count_rows
+from ..slicing.shapes import as_descs
 from . import stock, store
 from .executor_group import SlicedGroup
-from .feeding import mismatch
-from .resuming import Resumable
+from .job import Job
+from .loops import Loops, Output
+from .sources import Inputs, mismatch
+from .state import DEFAULT_SCOPE, ModuleState
+
+
+class SlicedLoops(Loops):
+    """What Module and BucketingModule share: the hooks of the loops and of checkpoints."""
+
+    _job: Job
+    _keywords: dict[str, Any]
+
+    def _new_job(self, context: Any, loads: Any, group2ctxs: Any) -> Job:
+        if self._keywords["memory_limit"] is not None and group2ctxs:
+            raise ValueError(
+                "memory_limit plans for whole replicas, not group2ctxs. Use micro_batch."
+            )
+        return Job(Options(context, loads, **self._keywords))
+
+    @classmethod
+    def _loaded_as(cls) -> type:
+        """The class that ``load`` makes."""
+        return cls
+
+    def _settings(self) -> dict[str, Any]:
+        return self._keywords
+
+    @property
+    def _slice_sizes(self) -> Any:
+        options = self._job.options
+        return [[options.memory_limit, options.most, options.recompute], self._job.account.slices]
+
+    @_slice_sizes.setter
+    def _slice_sizes(self, saved: Any) -> None:
+        if list(saved[0]) == self._slice_sizes[0]:
+            self._job.account.slices.update(saved[1])
+
+    def _real_outputs(self, pad: int) -> list[Output]:
+        group = vars(self).get("_curr_module", self)._exec_group
+        own = type(self).get_outputs.__module__.startswith(("mxbridge.", "mxnet."))
+        if own and isinstance(group, SlicedGroup):
+            return [group.output(index) for index in range(len(self.output_names))]
+        # A subclass's outputs are trimmed as stock does.
+        return [Output([each[: len(each) - pad]]) for each in self.get_outputs()]
+
+    def _result_context(self, size: int) -> mx.Context:
+        return self._job.options.devices[0] if self._job.has_room_for(size) else mx.cpu()
+
+    def forward_backward(self, data_batch: Any) -> None:
+        self._job.at_once = True
+        try:
+            super().forward_backward(data_batch)
+        finally:
+            self._job.at_once = False
 
 
 @stock.outside_np_mode
-class Module(Resumable, stock.Module):
+class Module(SlicedLoops, stock.Module):
     """An ``mx.mod.Module`` that ignores filler rows and can stay within a memory budget.
 
     It takes the arguments of ``mx.mod.Module``, and four more:
@@ -31,9 +83,8 @@ class Module(Resumable, stock.Module):
         gradients add up, so the optimizer takes the same steps.
     :param memory_limit: Bytes per device, a size such as ``"6GiB"``, or ``"auto"`` for what the
         GPUs have free. The slices are made as large as fits.
-    :param loss_scope: ``"batch"`` shows the loss the whole batch, so any number of devices takes
-        one device's step. ``"device"`` shows it each device's share, which is stock's step. None
-        is ``"batch"`` for means and ``"device"`` for the rest, with a warning if that matters.
+    :param loss_scope: ``"device"`` shows the loss each device's share, which is stock's step.
+        ``"batch"`` shows it the whole batch, so any number of devices takes one device's step.
     :param recompute: True computes most activations again in the backward pass instead of keeping
         them. ``"auto"`` does so if ``memory_limit`` needs it and a trial shows that it helps.
     """
@@ -53,28 +104,28 @@ class Module(Resumable, stock.Module):
         *,
         micro_batch: int | None = None,
         memory_limit: float | str | None = None,
-        loss_scope: str | None = None,
+        loss_scope: str = DEFAULT_SCOPE,
         recompute: bool | str = False,
     ) -> None:
         check_symbol(symbol)
-        self._keywords = micro_batch, memory_limit, loss_scope, recompute
-        self._job = self._new_job(context, work_load_list, group2ctxs, *self._keywords)
+        self._keywords = {
+            "micro_batch": micro_batch,
+            "memory_limit": memory_limit,
+            "loss_scope": loss_scope,
+            "recompute": recompute,
+        }
+        self._job = self._new_job(context, work_load_list, group2ctxs)
         labelled = any(name.endswith("label") for name in symbol.list_arguments())
-        if label_names == ("softmax_label",) and not labelled and not self._job.as_stock:
+        if label_names == ("softmax_label",) and not labelled:
             label_names = None
-        options = self._job.options
-        rest = (
-            list(options.devices),
-            list(options.loads),
-            fixed_param_names,
-            state_names,
-            group2ctxs,
-        )
-        super().__init__(symbol, data_names, label_names, logger, *rest, compression_params)
+        devices, loads = list(self._job.options.devices), list(self._job.options.loads)
+        rest = fixed_param_names, state_names, group2ctxs, compression_params
+        super().__init__(symbol, data_names, label_names, logger, devices, loads, *rest)
         #: The user's code pulls the rows of sparse weights that each batch needs.
         self._pulls_rows = False
         #: The weights for which the kvstore may have work queued.
-        self._updated: list[Any] = []
+        self._updated: list[list[mx.nd.NDArray]] = []
+        self._told_first_update = False
 
     @classmethod
     def load(
@@ -84,15 +135,8 @@ class Module(Resumable, stock.Module):
         load = stock.with_globals(stock.Module.load, Module=cls._loaded_as())
         return load(prefix, epoch, load_optimizer_states, **kwargs)
 
-    @property
-    def _slicer(self) -> Slicer:
-        return self._group().slicer
-
-    def _group(self) -> SlicedGroup:
-        return self._exec_group
-
-    def _inputs(self) -> tuple[mx.sym.Symbol, list[str], list[str]]:
-        return self._symbol, self._data_names, self._label_names
+    def _inputs(self) -> Inputs:
+        return Inputs(self._symbol, self._data_names, self._label_names)
 
     def bind(
         self,
@@ -104,21 +148,19 @@ class Module(Resumable, stock.Module):
         shared_module: mx.mod.Module | None = None,
         grad_req: Any = "write",
     ) -> None:
-        shapes, job = self._declared_for_fit(data_shapes, label_shapes), self._job
         if self.binded and not force_rebind:
             self.logger.warning("Already bound, ignoring bind()")
             return
-        data, labels = self._checked(*shapes)
+        shapes, job = self._checked(data_shapes, label_shapes), self._job
         store.wait_for_updates(self._updated)
         if self._params_dirty and self._exec_group is not None:
             self._sync_params_from_devices()
         if self._exec_group is not None and shared_module is None:
             job.budget.residents.clear()
         if self._context != job.options.devices:  # A subclass has changed them.
-            loads = (
-                self._work_load_list if len(self._work_load_list) == len(self._context) else None
-            )
-            job = self._job = self._new_job(self._context, loads, self._group2ctxs, *self._keywords)
+            fitting = len(self._work_load_list) == len(self._context)
+            loads = self._work_load_list if fitting else None
+            job = self._job = self._new_job(self._context, loads, self._group2ctxs)
         other = getattr(shared_module, "_job", job)
         if (other.budget.devices, other.budget.asked) == (job.budget.devices, job.budget.asked):
             job.budget, job.account = other.budget, other.account
@@ -126,16 +168,7 @@ class Module(Resumable, stock.Module):
         bind = stock.with_globals(
             stock.Module.bind, DataParallelExecutorGroup=group, Module=stock.Module
         )
-        bind(
-            self,
-            data,
-            labels,
-            for_training,
-            inputs_need_grad,
-            force_rebind,
-            shared_module,
-            grad_req,
-        )
+        bind(self, *shapes, for_training, inputs_need_grad, force_rebind, shared_module, grad_req)
 
     def reshape(self, data_shapes: Any, label_shapes: Any = None) -> None:
         super().reshape(*self._checked(data_shapes, label_shapes))
@@ -156,33 +189,27 @@ class Module(Resumable, stock.Module):
         self._tell_kvstore()
 
     def _tell_kvstore(self) -> None:
-        if self._update_on_kvstore and not self._job.as_stock:
+        if self._update_on_kvstore:
             store.outdate(self._kvstore, self._param_names)
 
-    def init_optimizer(self, kvstore: Any = "local", *args: Any, **kwargs: Any) -> None:
-        if kvstore is None and len(self._context) > 1 and not self._job.as_stock:
+    def init_optimizer(
+        self,
+        kvstore: Any = "local",
+        optimizer: Any = "sgd",
+        optimizer_params: Any = (("learning_rate", 0.01),),
+        force_init: bool = False,
+    ) -> None:
+        # The optimizer can't show a begin_num_update of 0 that was asked for.
+        self._told_first_update = "begin_num_update" in dict(optimizer_params or ())
+        if kvstore is None and len(self._context) > 1:
             # Without one, each replica would follow its own rows' gradient.
             kvstore = "local"
         before = self._optimizer, self._kvstore, self._updater
-        with self._sized_as_in_stock():
-            super().init_optimizer(kvstore, *args, **kwargs)
+        super().init_optimizer(kvstore, optimizer, optimizer_params, force_init)
         if before[1] not in (None, self._kvstore):
             store.wait_for_updates(self._updated)
         if before != (self._optimizer, self._kvstore, self._updater):
             self._plan_updates()
-        self._ready_to_fit()
-
-    @contextlib.contextmanager
-    def _sized_as_in_stock(self) -> Iterator[None]:
-        """Stock's ``rescale_grad`` is for the last batch that ran, even if it was a ``score``'s."""
-        assert self.binded
-        group, bound = self._exec_group, self._exec_group.batch_size
-        if self._job.as_stock and isinstance(group, SlicedGroup):
-            group.batch_size = count_rows(group.data_shapes)
-        try:
-            yield
-        finally:
-            group.batch_size = bound
 
     def borrow_optimizer(self, shared_module: mx.mod.Module) -> None:
         super().borrow_optimizer(shared_module)
@@ -190,22 +217,28 @@ class Module(Resumable, stock.Module):
             self._plan_updates()
 
     def _plan_updates(self) -> None:
-        kind, on_kvstore = (
-            self._kvstore.type if self._kvstore else "",
-            bool(self._update_on_kvstore),
-        )
+        kind, on_kvstore = getattr(self._kvstore, "type", ""), bool(self._update_on_kvstore)
         compressed = bool(self._compression_params)
         self._job.account.updates = Updates(self._optimizer, kind, on_kvstore, compressed)
         self._job.budget.version += self._job.options.memory_limit is not None
         if isinstance(self._exec_group, SlicedGroup):
             self._exec_group.check_memory()
 
+    def save_optimizer_states(self, fname: str) -> None:
+        """Stock's file, with the update counts that a schedule and Adam depend on."""
+        super().save_optimizer_states(fname)
+        with open(fname, "ab") as file:
+            file.write(ModuleState(self).update_counts())
+
     def load_optimizer_states(self, fname: str) -> None:
+        """With the update counts, if the file has them and ``begin_num_update`` wasn't set."""
+        state = ModuleState(self)
         if self._job.budget.limit and self._job.account.updates.begun and os.path.isfile(fname):
-            # The old state and the new would not fit together.
-            (self._kvstore._updater if self._update_on_kvstore else self._updater).states = {}
+            state.updater.states = {}  # The old state and the new would not fit together.
             self._job.budget.residents.clear()
         super().load_optimizer_states(fname)
+        if not self._told_first_update and not state.optimizer.begin_num_update:
+            state.set_update_counts(Path(fname).read_bytes())
 
     def prepare(self, data_batch: Any, sparse_row_id_fn: Any = None) -> None:
         self._pulls_rows |= sparse_row_id_fn is not None
@@ -217,7 +250,7 @@ class Module(Resumable, stock.Module):
         if not isinstance(group, SlicedGroup):  # A subclass has bound a group of its own.
             super().forward(data_batch, is_train)
             return
-        group.forward(data_batch, is_train)
+        group.forward(data_batch, is_train, self._declared)
         self._data_shapes, self._label_shapes = group.data_shapes, group.label_shapes
 
     def update(self) -> None:
@@ -228,18 +261,10 @@ class Module(Resumable, stock.Module):
             # In a cycle, __del__ might come after the arrays' own.
             weakref.finalize(self, store.wait_for_updates, self._updated).atexit = False
         self._job.account.updates.begun = True
-        if not self._update_on_kvstore or self._job.as_stock:
+        if not self._update_on_kvstore:
             super().update()
             return
         with store.catching_up(self._kvstore, self._exec_group):
             super().update()
         if getattr(self._exec_group, "has_sparse_weights", False) and not self._pulls_rows:
             store.pull_sparse_weights(self._kvstore, self._exec_group)
-
-    def get_outputs(self, merge_multi_context: bool = True) -> list[Any]:
-        """The last batch's outputs. Like the batch, they end in ``pad`` rows of filler."""
-        return list(super().get_outputs(merge_multi_context))
-
-    def get_input_grads(self, merge_multi_context: bool = True) -> list[Any]:
-        """The gradients of the last batch's data; zero for filler."""
-        return list(super().get_input_grads(merge_multi_context))

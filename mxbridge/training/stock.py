@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import functools
 import types
-from typing import Any, Callable, TypeVar
+from typing import Any, Callable, Sequence, TypeVar
 
 import mxnet as mx
+from mxnet.ndarray import NDArray
+
+from ..batch.arrays import with_length
 
 Class = TypeVar("Class", bound=type)
 
@@ -62,3 +65,14 @@ def in_legacy_mode(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*args, **kwargs)
 
     return wrapper
+
+
+def joining_axis(parts: Sequence[NDArray], axes: Sequence[int]) -> int:
+    """The first axis on which an output's parts fit together: stock's, or else that of the rows."""
+    for axis in axes:
+        if len({with_length(part.shape, axis, 0) for part in parts}) == 1:
+            return axis
+    raise ValueError(
+        f"an output's parts have the shapes {sorted({part.shape for part in parts})}, so they "
+        "can't be joined. Pass merge_batches=False or merge_multi_context=False."
+    )

@@ -6,31 +6,30 @@ import atexit
 import sys
 from typing import Any
 
+from ..batch.placing import contexts
 from ..memory import gpu, host
 from ..memory.budget import Budget
 from ..memory.sizes import show_size
-from ..memory.slicer import Options
 from ..slicing.binding import Binding
 from . import bucketing, module, stock
 from .job import Job
-from .reading import Reader
 
 
 def swap(micro_batch: int | None, memory_limit: str | None) -> None:
-    """The aim is stock's run in less memory, so the classes leave out all their corrections."""
+    """The classes are ours, with the launcher's flags for their keywords."""
     announcer = _Announcer()
     atexit.register(announcer.at_exit)
     # The limit is for the script, however many modules it has.
     budgets: dict[tuple[Any, ...], Budget] = {}
 
-    class AsStock(Reader):
-        @classmethod
-        def _new_job(cls, context: Any, loads: Any, group2ctxs: Any, *keywords: Any) -> Job:
+    class Launched(module.SlicedLoops):
+        def _new_job(self, context: Any, loads: Any, group2ctxs: Any) -> Job:
             limit: int | str | None = None if group2ctxs else memory_limit
-            devices = Options(context, loads).devices
+            devices = contexts(context)
             if limit == "auto" and not all(map(gpu.is_gpu, devices)):
                 limit = host.spare_bytes() // len(devices)
-            job = Job(Options(devices, loads, micro_batch, limit, "device", "auto"), as_stock=True)
+            self._keywords.update(micro_batch=micro_batch, memory_limit=limit, recompute="auto")
+            job = super()._new_job(devices, loads, group2ctxs)
             job.watcher = announcer
             if memory_limit and group2ctxs:
                 job.warn("limit", "--memory-limit can't plan for group2ctxs. Use --micro-batch.")
@@ -43,10 +42,10 @@ def swap(micro_batch: int | None, memory_limit: str | None) -> None:
             # Stock's load() is static: it never makes a subclass, whose arguments may be others.
             return Module if issubclass(cls, Module) else BucketingModule
 
-    class Module(module.Module, AsStock):
+    class Module(module.Module, Launched):
         pass
 
-    class BucketingModule(bucketing.BucketingModule, AsStock):
+    class BucketingModule(bucketing.BucketingModule, Launched):
         pass
 
     for theirs, ours in (stock.Module, Module), (stock.BucketingModule, BucketingModule):

@@ -230,7 +230,7 @@ class Mine(Module):
 
 scores = mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=3, name="fc")
 net = mx.sym.SoftmaxOutput(scores, name="softmax", normalization="batch")
-source = Noted(np.random.RandomState(0).randn(21, 4), np.arange(21) % 3, 8)
+source = Noted(np.random.RandomState(0).randn(24, 4), np.arange(24) % 3, 8)
 module = Mine(net)
 module.fit(source, source, num_epoch=2, initializer=mx.init.Zero())
 module.save_checkpoint("net", 1)
@@ -257,10 +257,32 @@ def test_a_flag_gives_a_script_stocks_run_in_slices(tmp_path):
     stock, ours = (json.loads(output) for _, output, _ in runs)
     assert (stock["ours"], stock["rows"]) == ([False] * 3, [4])
     assert (ours["ours"], ours["rows"]) == ([True] * 3, [3])
+    stock["calls"].insert(1, "reset")  # A class of the user's may have been left in mid-pass.
     assert ours["calls"] == stock["calls"]
     np.testing.assert_allclose(ours["numbers"], stock["numbers"], atol=1e-6)
     said = [[line for line in errors.splitlines() if "mxbridge" in line] for _, _, errors in runs]
     assert said == [[], ["mxbridge: each device runs its 4 rows in slices of 3"]]
+
+
+PADDED = """
+import mxnet as mx
+import numpy as np
+
+x = np.eye(3)[np.arange(100) % 3]
+rows = mx.io.NDArrayIter(x, (x.argmax(axis=1) + (np.arange(100) < 4)) % 3, 32)
+module, steps = mx.mod.Module(mx.sym.SoftmaxOutput(mx.sym.var("data"), name="softmax")), []
+module.bind(rows.provide_data, rows.provide_label)
+module.init_params()
+accuracy = module.score(rows, "acc")[0][1]
+module.score(rows, "acc", num_batch=1)
+module.fit(rows, num_epoch=1, batch_end_callback=steps.append)
+print(accuracy, len(steps))
+"""
+
+
+def test_a_flag_gives_a_script_the_classes_corrections(tmp_path):
+    _, output, errors = run("--micro-batch", "8", write(tmp_path / "old.py", PADDED))
+    assert output == "0.96 4\n", errors
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """Slices and devices change no number: the reference is stock Module on one device."""
 
-import warnings
-
 import numpy as np
 import pytest
 from device_support import (
@@ -203,30 +201,17 @@ def test_the_device_scope_takes_stocks_step_on_those_devices(loss, micro_batch):
         two_steps(mx.mod.Module, symbol, 14, context=ctx),
     )
     assert_same_weights(ours, stock)
-    if loss != "regression":  # Stock joins its transposed output along the wrong axis.
+    if loss != "regression":  # Stock can't join its transposed output from uneven shares.
         assert_close(ours.get_outputs()[0], stock.get_outputs()[0])
 
 
-@pytest.mark.parametrize(
-    ("loss", "scope", "warns"),
-    [
-        ("sum", "device", False),
-        ("batch", "batch", True),
-        ("mean", "batch", True),
-        ("valid", "device", True),
-        ("dice", "device", True),
-        ("over rows", "device", True),
-    ],
-)
-def test_the_default_scope_warns_once_where_the_choice_matters(loss, scope, warns):
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("loss", ["sum", "batch", "mean", "valid", "dice", "over rows"])
+def test_the_default_scope_takes_stocks_step(loss):
     symbol, ctx = network(loss), devices("cpu", 3)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        chosen = two_steps(mxbridge.Module, symbol, context=ctx, loss_scope=scope)
-        two_steps(mxbridge.Module, symbol, micro_batch=2)
-        default = two_steps(mxbridge.Module, symbol, context=ctx)
-    assert sum("loss_scope" in str(each.message) for each in caught) == warns
-    assert_same_weights(default, chosen)
+    assert_same_weights(
+        *(two_steps(kind, symbol, context=ctx) for kind in (mxbridge.Module, mx.mod.Module))
+    )
 
 
 @pytest.mark.parametrize(
@@ -378,7 +363,9 @@ def test_amp_casts_survive_slices_and_recomputing():
     )
 
 
-@pytest.mark.parametrize("options", [{"loss_scope": "all"}, {"recompute": "yes"}])
+@pytest.mark.parametrize(
+    "options", [{"loss_scope": "all"}, {"loss_scope": None}, {"recompute": "yes"}]
+)
 def test_other_values_of_the_keywords_are_refused(options):
     with pytest.raises(ValueError, match=f"{next(iter(options))} is "):
         mxbridge.Module(classifier(), **options)

@@ -1,10 +1,18 @@
-"""Programs in the styles that people have. Each takes the module classes and gives results."""
+"""Programs in the styles that people have. Each takes the module classes and gives results.
+
+As a script, this file runs them all on two devices, and saves their outcomes.
+"""
 
 import collections
 import logging
+import pickle
+import random
+import sys
+from pathlib import Path
 
 import mxnet as mx
 import numpy as np
+import pytest
 
 S = mx.sym
 SGD = {"learning_rate": 0.1, "momentum": 0.9}
@@ -371,3 +379,29 @@ def watched(mod, ctx, calls):
 STOCK = collections.namedtuple("Classes", "Module BucketingModule")(
     mx.mod.Module, mx.mod.BucketingModule
 )
+
+
+def outcome(program, classes, count):
+    for generator in random, np.random, mx.random:
+        generator.seed(0)
+    calls, stores, create = [], [], mx.kvstore.create
+    with pytest.MonkeyPatch.context() as patch:
+        if classes is STOCK:
+            # Stock frees a kvstore whose work is still queued, which can crash the process.
+            patch.setattr(mx.kvstore, "create", lambda n: stores.append(create(n)) or stores[-1])
+        found = plain(program(classes, [mx.cpu(i) for i in range(count)], calls))
+    mx.nd.waitall()
+    return found, calls
+
+
+def plain(value):
+    if isinstance(value, dict):
+        return [[key, plain(value[key])] for key in sorted(value)]
+    if isinstance(value, (list, tuple)):
+        return list(map(plain, value))
+    return value.asnumpy() if hasattr(value, "asnumpy") else value
+
+
+if __name__ == "__main__":
+    outcomes = {name: outcome(program, STOCK, 2) for name, program in PROGRAMS.items()}
+    Path(sys.argv[1]).write_bytes(pickle.dumps(outcomes))

@@ -178,6 +178,21 @@ def test_stored_checkpoints_of_format_1_resume(tmp_path, source):
         np.testing.assert_allclose(resumed[name], expected, atol=1e-5, err_msg=name)
 
 
+def test_a_stored_job_with_a_mean_loss_must_be_told_its_scope(tmp_path):
+    options = {"symbol": network(normalization="batch"), "devices": 2}
+    told = {"module": {"loss_scope": "batch"}, **options}
+    run(tmp_path / "a", num_epoch=1, checkpoint_every=None, **told)
+    # As the release saved it, whose default took the mean of the whole batch.
+    summary, checksums = (tmp_path / "a" / "checkpoint-000001" / name for name in FILES[:2])
+    saved, sums = json.loads(summary.read_text()), json.loads(checksums.read_text())
+    del saved["settings"]["loss_scope"]
+    summary.write_text(json.dumps(saved))
+    checksums.write_text(json.dumps({**sums, summary.name: zlib.crc32(summary.read_bytes())}))
+    with pytest.raises(ValueError, match="Pass loss_scope='batch' if every loss is a mean"):
+        run(tmp_path / "a", **options)
+    assert len(run(tmp_path / "a", **told)[1]) == 12
+
+
 def test_a_crash_before_the_first_checkpoint_starts_again(tmp_path):
     with pytest.raises(Crash):
         run(tmp_path / "a", watch=at(0, 1, crash))

@@ -87,6 +87,20 @@ def test_devices_slices_and_optimizers_resume_to_the_same_bits(tmp_path, options
     check_resumes(tmp_path, [(1, 2, crash), (2, 2, terminate)], **options)
 
 
+def test_a_loss_that_takes_two_passes_resumes_after_sigterm(tmp_path):
+    symbol = network(normalization="valid", use_ignore=True)
+    check_resumes(tmp_path, [(0, 1, terminate)], symbol=symbol, module={"micro_batch": 4})
+
+
+def test_resuming_trains_nothing_twice(tmp_path, monkeypatch):
+    steps, update = [], mxbridge.Module.update
+    monkeypatch.setattr(mxbridge.Module, "update", lambda self: steps.append(update(self)))
+    with pytest.raises(Crash):
+        run(tmp_path, watch=at(1, 3, terminate))
+    run(tmp_path)
+    assert len(steps) == 18
+
+
 def test_slices_keep_their_sizes_when_new_trials_would_choose_others(tmp_path, monkeypatch):
     options = {"module": {"memory_limit": "64MiB"}, "num_epoch": 1}
     with monkeypatch.context() as patch:

@@ -3,13 +3,26 @@
 import functools
 import gc
 import pickle
-import random
+import subprocess
+import sys
 import time
 
+import legacy_programs
 import numpy as np
 import pytest
 from device_support import S, assert_close, classifier, devices, fit, loader, mx, table
-from legacy_programs import PROGRAMS, STOCK, Logged, language_model, ready, scores, train, watched
+from legacy_programs import (
+    PROGRAMS,
+    STOCK,
+    Logged,
+    language_model,
+    outcome,
+    plain,
+    ready,
+    scores,
+    train,
+    watched,
+)
 from support import run
 
 import mxbridge
@@ -26,27 +39,6 @@ def ours(**keywords):
     return type(STOCK)(subclass(mxbridge.Module), subclass(mxbridge.BucketingModule))
 
 
-def outcome(program, classes, count):
-    for generator in random, np.random, mx.random:
-        generator.seed(0)
-    calls, stores, create = [], [], mx.kvstore.create
-    with pytest.MonkeyPatch.context() as patch:
-        if classes is STOCK:
-            # Stock frees a kvstore whose work is still queued, which can crash the process.
-            patch.setattr(mx.kvstore, "create", lambda n: stores.append(create(n)) or stores[-1])
-        found = plain(program(classes, devices("cpu", count), calls))
-    mx.nd.waitall()
-    return found, calls
-
-
-def plain(value):
-    if isinstance(value, dict):
-        return [[key, plain(value[key])] for key in sorted(value)]
-    if isinstance(value, (list, tuple)):
-        return list(map(plain, value))
-    return value.asnumpy() if hasattr(value, "asnumpy") else value
-
-
 def assert_alike(found, expected):
     if isinstance(expected, list):
         assert len(found) == len(expected)
@@ -59,9 +51,11 @@ def assert_alike(found, expected):
 
 
 def assert_as_stock(program, count, **keywords):
-    (expected, their_calls), (found, calls) = (
-        outcome(program, each, count) for each in (STOCK, ours(**keywords))
-    )
+    assert_same_outcome(outcome(program, ours(**keywords), count), outcome(program, STOCK, count))
+
+
+def assert_same_outcome(our_outcome, their_outcome):
+    (found, calls), (expected, their_calls) = our_outcome, their_outcome
     assert_alike(found, expected)
     if "train.iter" in calls:
         assert calls.pop(calls.index("train.iter") - 1) == "train.reset"
@@ -73,8 +67,8 @@ def assert_as_stock(program, count, **keywords):
     ("count", "keywords"),
     [
         (1, {}),
-        (2, {"loss_scope": "device"}),
-        (2, {"loss_scope": "device", "micro_batch": 3, "recompute": True}),
+        (2, {}),
+        (2, {"micro_batch": 3, "recompute": True}),
     ],
     ids=["one", "two", "sliced"],
 )
@@ -87,7 +81,58 @@ def test_a_legacy_program_gives_stocks_results(name, count, keywords):
     "name", ["gan", "bucketed_lstm", "detector", "miner", "sparse_weights", "changing_shapes"]
 )
 def test_a_memory_limit_changes_none_of_them(name):
-    assert_as_stock(PROGRAMS[name], 2, loss_scope="device", memory_limit="1MiB", micro_batch=2)
+    assert_as_stock(PROGRAMS[name], 2, memory_limit="1MiB", micro_batch=2)
+
+
+@pytest.mark.slow
+def test_the_legacy_programs_give_stocks_results_under_the_launcher(tmp_path):
+    launcher = [sys.executable, "-m", "mxbridge", "--micro-batch", "3"]
+    command = [*launcher, legacy_programs.__file__, tmp_path / "found"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0 and "in slices of 3" in done.stderr, done.stderr
+    found = pickle.loads((tmp_path / "found").read_bytes())
+    for name, program in PROGRAMS.items():
+        assert_same_outcome(found[name], outcome(program, STOCK, 2))
+
+
+def test_the_loops_call_the_module_as_stocks_do_and_show_their_variables():
+    def program(mod, ctx, calls):
+        def noted(name):
+            def method(self, *args, **kwargs):
+                calls.append([name, len(args), sorted(kwargs)])
+                return getattr(mod.Module, name)(self, *args, **kwargs)
+
+            return method
+
+        def show(param):
+            seen.append([param.nbatch, *(param.locals.get(name) for name in plain_names)])
+            seen.append([name for name in other_names if name in param.locals])
+
+        plain_names, seen = ["epoch", "nbatch", "end_of_batch", "actual_num_batch"], []
+        other_names = ["self", "train_data", "eval_data", "data_iter", "data_batch", "tic"]
+        other_names += ["next_data_batch", "eval_batch", "eval_metric", "arg_params", "monitor"]
+        methods = ["bind", "init_params", "init_optimizer", "forward_backward", "forward", "score"]
+        methods += ["backward", "update", "update_metric", "prepare", "get_params", "set_params"]
+        module = type("Noted", (mod.Module,), {name: noted(name) for name in methods})(classifier())
+        callbacks = {f"{when}_end_callback": show for when in ("batch", "eval", "eval_batch")}
+        train(module, Logged("train", calls), eval_data=Logged("val", calls), **callbacks)
+        return seen
+
+    assert_as_stock(program, 1)
+
+
+@pytest.mark.parametrize("layout", [None, "TNC"])
+def test_time_major_outputs_are_joined_as_in_stock(layout):
+    def program(mod, ctx, calls):
+        with mx.AttrScope(**{"__layout__": layout} if layout else {}):
+            symbol = S.tanh(S.var("data"), name="tanh")
+        module = mod.Module(symbol, label_names=None, context=ctx)
+        module.bind([mx.io.DataDesc("data", (3, 8, 4), layout="TNC")], for_training=False)
+        module.init_params()
+        module.forward(mx.io.DataBatch([mx.nd.array(table(3, (8, 4))[0])]))
+        return module.get_outputs()
+
+    assert_as_stock(program, 2, micro_batch=3)
 
 
 @pytest.mark.parametrize("count", [1, 3])
@@ -307,7 +352,8 @@ def test_a_subclass_may_choose_its_devices_late_and_run_the_executors_itself(key
 def test_a_subclass_may_bind_stocks_own_group():
     def program(mod, ctx, calls):
         kind = type("Own", (mod.Module,), {"bind": mx.mod.Module.bind})
-        return train(kind(classifier(), context=ctx), Logged("own", []))
+        module = kind(classifier(), context=ctx)
+        return train(module, Logged("own", [])), module.predict(Logged("own", []))
 
     assert_as_stock(program, 2)
 
@@ -352,11 +398,8 @@ def test_a_training_pass_without_backward_runs_on_the_weights_of_its_time():
     assert_as_stock(program, 1, micro_batch=3)
 
 
-@pytest.mark.parametrize(
-    ("count", "keywords"),
-    [(1, {"micro_batch": 3}), (2, {"micro_batch": 3, "loss_scope": "device"})],
-)
-def test_gradients_that_are_clipped_through_the_executors_include_the_heads(count, keywords):
+@pytest.mark.parametrize("count", [1, 2])
+def test_gradients_that_are_clipped_through_the_executors_include_the_heads(count):
     def program(mod, ctx, calls):
         hidden = S.FullyConnected(S.var("data"), num_hidden=4, name="trunk")
         symbol = S.SoftmaxOutput(scores(S.softmax(hidden, axis=0)), name="softmax")
@@ -372,7 +415,7 @@ def test_gradients_that_are_clipped_through_the_executors_include_the_heads(coun
             module.update()
         return module.get_params(), outputs, list(executor.arg_dict), executor.arg_dict["fc2_bias"]
 
-    assert_as_stock(program, count, **keywords)
+    assert_as_stock(program, count, micro_batch=3)
 
 
 def test_labels_beyond_the_bound_ones_may_be_file_names():
@@ -389,12 +432,10 @@ def test_labels_beyond_the_bound_ones_may_be_file_names():
     assert_as_stock(program, 2)
 
 
-@pytest.mark.parametrize(("launched", "rows"), [(False, 8), (True, 4)])
-def test_only_the_launcher_scales_the_gradient_for_a_batch_that_was_scored(launched, rows):
+def test_a_batch_that_was_scored_does_not_scale_the_gradient():
     module, source = mxbridge.Module(classifier(), micro_batch=3), Logged("data", [])
-    module._job.as_stock = launched
     module.bind(source.provide_data, source.provide_label)
     module.init_params()
     module.score(Logged("val", [], size=4), "acc")
     module.init_optimizer()
-    assert module._optimizer.rescale_grad == 1 / rows
+    assert module._optimizer.rescale_grad == 1 / 8

@@ -66,6 +66,8 @@ def test_weights_match_one_device(kind, count, size, rows, micro_batch, source, 
     ctx, symbol = devices(kind, count), LOSSES[loss]()
     expected, start = reference(symbol, x, y, size if source == "padded" else min(size, rows))
     options = {"context": ctx, "work_load_list": loads and loads[: len(ctx)]}
+    if loss not in ("sum", "total"):
+        options["loss_scope"] = "batch"
     data = SOURCES[source](x, y, size)
     module = fit(
         symbol, data, start, 2, {"eval_metric": "loss"}, micro_batch=micro_batch, **options
@@ -177,7 +179,10 @@ def test_time_major_rows_stay_with_their_labels(flat):
 
     expected.forward(next(batches(x, y, 11, 1)), is_train=False)
     outputs = expected.get_outputs()[0].asnumpy()
-    assert_close(module.predict(data), outputs)
+    # As in stock, a flat output has one device's share after another.
+    shares = np.split(outputs.reshape(3, 11, 3), [4, 8, 10], axis=1)
+    joined = np.concatenate([share.reshape(-1, 3) for share in shares]) if flat else outputs
+    assert_close(module.predict(data), joined)
     module.score(data, metric)
     assert (metric.sum_metric, metric.num_inst) == (
         sum(outputs.argmax(-1).ravel() == y.ravel()),
@@ -205,7 +210,8 @@ def test_anchors_and_a_prediction_head_do_not_mix_rows():
     loss = S.SoftmaxOutput(logits, targets, multi_output=True, normalization="batch")
     symbol = S.Group([loss, S.argmax(logits, axis=1)])
     expected, start = reference(symbol, x, boxes, 8)
-    module = fit(symbol, loader(x, boxes, 8), start, 2, {"eval_metric": "loss"}, **SLICED)
+    options = {"loss_scope": "batch", **SLICED}
+    module = fit(symbol, loader(x, boxes, 8), start, 2, {"eval_metric": "loss"}, **options)
     assert_same_weights(module, expected)
 
 
@@ -248,12 +254,10 @@ def test_csr_batches_may_be_short(tmp_path):
         ),
     ],
 )
-def test_a_loss_that_slices_cannot_add_up_to_is_exact_and_warns_on_several_devices(loss):
+def test_a_loss_that_slices_cannot_add_up_to_is_exact(loss):
     (x, y), symbol, options = table(8), loss(), {"eval_metric": "loss"}
     expected, start = reference(symbol, x, y, 8)
     assert_same_weights(fit(symbol, loader(x, y, 8), start, 2, options, micro_batch=3), expected)
-    with pytest.warns(UserWarning, match="each device computes its own"):
-        fit(symbol, loader(x, y, 8), start, 1, options, context=devices("cpu", 2))
 
 
 def test_batch_norm_warns_once_that_it_sees_slices():

@@ -1,5 +1,7 @@
 """mxbridge.Module stands in for stock Module, and takes any source."""
 
+import inspect
+
 import numpy as np
 import pytest
 from device_support import (
@@ -50,13 +52,33 @@ def test_training_metric_counts_each_row_once():
     assert metric.num_inst == 10
 
 
-def test_callbacks_see_the_iterators_own_batches():
-    seen = []
-    data = mxbridge.DataLoaderIter(loader(*table(10), 4))
+def test_a_state_saved_in_a_callback_goes_on_after_the_batch_just_trained():
+    (x, y), seen = table(10), []
+    data = mxbridge.DataLoaderIter(loader(x, y, 4), last_batch="pad")
     callback = lambda param: seen.append((param.locals["data_batch"], data.state_dict(param)))  # noqa: E731
     fit(classifier(), data, None, 1, {"batch_end_callback": callback}, **SLICED)
     assert [batch.pad for batch, _ in seen] == [0, 0, 2]
-    assert seen[0][1] != seen[1][1]
+    for trained, (_, state) in enumerate(seen[:2], 1):
+        resumed = mxbridge.DataLoaderIter(loader(x, y, 4), last_batch="pad")
+        resumed.load_state_dict(state)
+        rest = [batch.data[0].asnumpy()[: 4 - batch.pad] for batch in resumed]
+        assert_close(np.concatenate(rest), x[4 * trained :])
+
+
+def test_fit_shows_stocks_arguments_and_its_own():
+    ours, stocks = (inspect.signature(k.fit).parameters for k in (mxbridge.Module, mx.mod.Module))
+    assert list(ours) == [*stocks, "checkpoint", "checkpoint_every"]
+
+
+def test_a_source_without_batches_is_named():
+    empty = mx.io.ResizeIter(mx.io.NDArrayIter(*table(8), 4), 0)
+    with pytest.raises(ValueError, match="no batch for epoch 0"):
+        fit(classifier(), empty, None)
+
+
+def test_predicting_on_one_array_does_not_drop_out():
+    module, x = bound(mxbridge.Module, scores(S.Dropout(S.var("data"))), 8), table(8)[0]
+    assert_close(module.predict(x), bound(mx.mod.Module, scores(), 8).predict(x))
 
 
 def test_inputs_are_matched_by_name():
@@ -127,7 +149,7 @@ def test_a_loader_gets_the_types_that_the_symbol_declares():
 
 
 @on_each_kind
-def test_predict_gathers_on_the_host_with_or_without_labels(kind):
+def test_predict_gathers_on_the_first_device_with_or_without_labels(kind):
     x, y = table(11)
     ctx = devices(kind, 3)[::-1]
     expected = bound(mx.mod.Module, classifier(), 11).predict(x)
@@ -143,7 +165,7 @@ def test_predict_gathers_on_the_host_with_or_without_labels(kind):
             x,
         ):
             outputs = each.predict(source)
-            assert outputs.context == mx.cpu()
+            assert outputs.context == ctx[0]
             assert_close(outputs, expected)
     assert [b[0].shape for b in module.predict(loader(x, y, 8), merge_batches=False)] == [
         (8, 3),

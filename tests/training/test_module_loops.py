@@ -22,6 +22,8 @@ from device_support import (
     scores,
     table,
 )
+from image_support import encode, noise, write_images
+from support import csv_uri
 
 import mxbridge
 
@@ -66,7 +68,10 @@ def test_head_gradients_meet_the_draws_that_the_outputs_had(noisy):
 def test_grad_req_add_still_adds_across_batches(normalization):
     modules = [
         bound(kind, classifier(normalization=normalization), 7, {"grad_req": "add"}, **options)
-        for kind, options in [(mxbridge.Module, SLICED), (mx.mod.Module, {})]
+        for kind, options in [
+            (mxbridge.Module, {"loss_scope": "batch", **SLICED}),
+            (mx.mod.Module, {}),
+        ]
     ]
     for module in modules:
         module.init_optimizer()
@@ -221,10 +226,54 @@ def test_a_metric_may_get_other_labels_than_the_symbol():
     )
 
 
-@pytest.mark.parametrize(("micro_batch", "place"), [(None, mx.cpu(1)), (8, mx.cpu(0))])
-def test_results_are_in_the_same_place_for_every_batch(micro_batch, place):
-    options = {"context": mx.cpu(1), "micro_batch": micro_batch}
+@pytest.mark.parametrize("micro_batch", [None, 3])
+def test_results_are_where_stock_has_them(micro_batch):
+    options = {"context": [mx.cpu(1), mx.cpu(2)], "micro_batch": micro_batch}
     module = bound(mxbridge.Module, classifier(), 8, {"inputs_need_grad": True}, **options)
     for batch in mx.io.NDArrayIter(*table(12), 8):
         module.forward_backward(batch)
-        assert {a.context for a in module.get_outputs() + module.get_input_grads()} == {place}
+        assert {a.context for a in module.get_outputs() + module.get_input_grads()} == {mx.cpu(1)}
+        assert [a.context for a in module.get_outputs(False)[0]] == options["context"]
+
+
+@pytest.mark.slow
+def test_a_result_that_would_crowd_the_memory_limit_is_on_the_host():
+    module = bound(mxbridge.Module, classifier(), 4096, context=mx.cpu(1), memory_limit="4MiB")
+    x = table(8192)[0]
+    assert module.predict(x[:4096]).context == mx.cpu(1)
+    assert module.predict([x[:4096], x[4096:]]).context == mx.cpu(0)
+
+
+def counted_in_each_epoch(source, epochs, is_train):
+    symbol = classifier(S.flatten(S.var("data")))
+    module, counts = mxbridge.Module(symbol), []
+    module.bind(source.provide_data, source.provide_label)
+    module.init_params()
+    for _ in range(epochs):
+        metric = mx.metric.Accuracy()
+        for batch in source:
+            module.forward(mx.io.DataBatch(batch.data, batch.label, batch.pad), is_train)
+            module.update_metric(metric, batch.label)
+        counts.append(metric.num_inst)
+        source.reset()
+    return counts
+
+
+@pytest.mark.parametrize("is_train", [False, True])
+def test_a_stale_pad_and_rolled_over_rows_lose_nothing(tmp_path, is_train):
+    path = write_images(tmp_path, [encode(noise(4, 4, 0))] * 101, np.zeros(101))
+    records = mx.io.ImageRecordIter(path_imgrec=path, data_shape=(3, 4, 4), batch_size=8)
+    rolling = mx.io.NDArrayIter(*table(101), 8, last_batch_handle="roll_over")
+    for source in records, rolling:
+        assert sum(counted_in_each_epoch(source, 8, is_train)) == 8 * 101
+
+
+@pytest.mark.parametrize(
+    ("wraps", "is_train", "counts"),
+    [(True, True, [12, 8]), (True, False, [10, 8]), (False, True, [10, 10])],
+)
+def test_rows_that_the_next_pass_will_lack_are_trained_on(tmp_path, wraps, is_train, counts):
+    np.savetxt(tmp_path / "x", table(10)[0], delimiter=",")
+    options = {"data_shape": (4,), "batch_size": 4, "label_name": "softmax_label"}
+    source = mx.io.CSVIter(data_csv=csv_uri(tmp_path / "x"), round_batch=wraps, **options)
+    assert counted_in_each_epoch(source, 2, is_train) == counts

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import inspect
 from collections import Counter, OrderedDict, defaultdict, deque
-from typing import Any, Container, Iterator
+from typing import Any, Iterator
 
 import numpy as np
 from mxnet.lr_scheduler import LRScheduler
@@ -18,15 +18,17 @@ from mxnet.optimizer import Optimizer
 _SCALARS = (bool, int, float, str, bytes, type(None))
 _SEQUENCES = (list, tuple, set, frozenset, deque)
 _MAPPINGS = (dict, OrderedDict, Counter, defaultdict)
+#: An optimizer's attributes that each process sets for itself.
+_NOT_SAVED = ("aggregate_num", "allow_np_array", "idx2name", "param_dict", "sym_info")
 
 
-def read(thing: Any, ignored: Container[str] = ()) -> dict[str, Any]:
+def read(thing: Any) -> dict[str, Any]:
     """By dotted name, such as ``lr_scheduler.base_lr``. The values are not copies."""
     return {
         prefix + name: value
         for prefix, part in _parts(thing)
         for name, value in vars(part).items()
-        if name not in ignored and _is_data(value)
+        if name not in _NOT_SAVED and _is_data(value)
     }
 
 

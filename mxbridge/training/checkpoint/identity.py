@@ -13,40 +13,37 @@ from mxnet.gluon.data import ArrayDataset
 from mxnet.gluon.data.dataset import _LazyTransformDataset
 
 from ...sources.base import len_of
-from ..sources import Opened
+from ..sources import OpenSource
+from ..state import DefaultScope, ModuleState
 from ..stock import in_legacy_mode
 from . import attributes
-from .model import NOT_SAVED
-from .optimizer import optimizer_of
 
 _SAMPLED_ROWS = 256
+_MAY_CHANGE = "memory_limit", "micro_batch", "recompute"
 
 
-def of_model(module: Any) -> dict[str, Any]:
-    group, optimizer = module._group(), optimizer_of(module)
-    arrays = zip(group.param_names + group.aux_names, group.param_arrays + group.aux_arrays)
+def of_model(model: ModuleState) -> dict[str, Any]:
+    optimizer, arrays = model.optimizer, model.arrays("param", "aux").items()
     found = {
         "weights": [f"{name} {a[0].shape} {np.dtype(a[0].dtype)}" for name, a in arrays],
-        "operators": _operators(module.symbol),
-        "fixed_param_names": sorted(module._fixed_param_names),
-        "the number of devices": len(module._context),
-        "update_on_kvstore": bool(module._update_on_kvstore),
+        "operators": _operators(model.symbol),
+        **{key: value for key, value in model.settings().items() if key not in _MAY_CHANGE},
         "the optimizer": " with ".join(attributes.classes(optimizer)),
     }
-    # Once it has taken steps, its settings can't be told from its progress.
+    # Once an optimizer has taken steps, its settings can't be told from its progress.
     if optimizer.num_update == optimizer.begin_num_update:
-        for name, value in attributes.read(optimizer, (*NOT_SAVED, "num_update")).items():
+        for name, value in attributes.read(optimizer).items():
             found[f"the optimizer's {name}"] = value
     return _as_json(found)
 
 
 @in_legacy_mode
-def of_data(train: Opened) -> dict[str, Any]:
+def of_data(train: OpenSource) -> dict[str, Any]:
     """An adapter's own state holds more of its settings."""
     source = train.source
     found: dict[str, Any] = {"the training data": type(source).__name__}
-    if train.is_direct and train.declared:
-        found["fields"] = [f"{d.name} {tuple(d.shape)}" for side in train.declared for d in side]
+    if train.is_direct:
+        found["fields"] = [f"{d.name} {tuple(d.shape)}" for side in train.fields for d in side]
         found["the data's length"] = getattr(source, "num_data", None) or len_of(source)
     for number, array in enumerate(_arrays_in(source)):
         found[f"the mean magnitude of array {number} in the data"] = _magnitude(array)
@@ -65,6 +62,18 @@ def differences(here: Mapping[str, Any], saved: Mapping[str, Any]) -> list[str]:
             unequal = [] if _same(ours, theirs) else [(key, ours, theirs)]
         found += [f"{k} is {a!r} here and {b!r} in the checkpoint" for k, a, b in unequal[:1]]
     return found
+
+
+def check_scope(model: ModuleState, saved: Mapping[str, Any]) -> None:
+    """A checkpoint without ``loss_scope`` is from when its default was "batch" for mean losses."""
+    means = (op.startswith("mean(") or "normalization=batch" in op for op in saved["operators"])
+    in_doubt = "loss_scope" not in saved and saved["the number of devices"] > 1 and any(means)
+    if in_doubt and isinstance(model.settings()["loss_scope"], DefaultScope):
+        raise ValueError(
+            "the checkpoint was saved when loss_scope had another default, which may have taken "
+            "another step. Pass loss_scope='batch' if every loss is a mean, by "
+            "normalization='batch' or by mean, and otherwise pass loss_scope='device'."
+        )
 
 
 def _same(ours: Any, theirs: Any) -> bool:

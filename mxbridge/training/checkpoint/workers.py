@@ -1,9 +1,11 @@
-"""The processes of one job. Only the first uses the folder, and the others talk to it."""
+"""The processes of one job: how they agree, and when they stop. Only the first uses the folder."""
 
 from __future__ import annotations
 
 import os
 import pickle
+import signal
+import threading
 import weakref
 from typing import Any, Callable, TypeVar
 
@@ -11,7 +13,8 @@ import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
-from ...sources.inspection import kind_of
+from ...fetch import stock_pool
+from ..state import ModuleState
 from ..stock import in_legacy_mode
 
 Result = TypeVar("Result")
@@ -22,10 +25,14 @@ _BLOCK = 1 << 17
 _KEYS: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
 
-class Workers:
-    """A job of one process. All workers must make the same calls in the same order."""
+class JobWorkers:
+    """All workers must make the same calls in the same order.
 
-    rank, count = 0, 1
+    ``add_up`` takes a name and an array, and gives the sum of all workers' arrays of that name.
+    """
+
+    def __init__(self, rank: int, count: int, add_up: Callable[[str, NDArray], NDArray]) -> None:
+        self.rank, self.count, self._add_up = rank, count, add_up
 
     def each(self, work: Callable[[], Result]) -> list[Result]:
         """Every worker's result. An error in one is raised in all, so that none is left waiting."""
@@ -47,12 +54,12 @@ class Workers:
         return result
 
     @in_legacy_mode
-    def vote(self, yes: bool) -> NDArray:
-        """How many say yes. Nothing waits for the others until the array is read."""
-        return self._add_up("vote", mx.nd.full(1, int(yes), mx.cpu()))
-
-    def _add_up(self, name: str, array: NDArray) -> NDArray:
-        raise NotImplementedError
+    def vote(self, says_yes: Callable[[], bool]) -> Callable[[], bool]:
+        """Gives a function for whether any worker says yes. Only that waits for the others."""
+        if self.count == 1:
+            return says_yes
+        votes = self._add_up("mxbridge vote", mx.nd.full(1, int(says_yes()), mx.cpu()))
+        return lambda: bool(votes.asnumpy()[0])
 
     @in_legacy_mode
     def _gather(self, message: bytes) -> list[bytes]:
@@ -65,66 +72,90 @@ class Workers:
 
         sizes = np.zeros(self.count, "int64")
         sizes[self.rank] = len(message)
-        edges = [0, *add_up("sizes", sizes).cumsum()]
+        edges = [0, *add_up("mxbridge sizes", sizes).cumsum()]
         joined = np.zeros(-(-edges[-1] // _BLOCK) * _BLOCK, "uint8")
         joined[edges[self.rank] : edges[self.rank + 1]] = np.frombuffer(message, "uint8")
         for block in joined.reshape(-1, _BLOCK):
-            block[:] = add_up("block", block)
+            block[:] = add_up("mxbridge block", block)
         return [joined[start:stop].tobytes() for start, stop in zip(edges, edges[1:])]
 
 
-class _OnKVStore(Workers):
-    def __init__(self, kvstore: Any) -> None:
-        self._kvstore, self.rank, self.count = kvstore, kvstore.rank, kvstore.num_workers
-
-    def _add_up(self, name: str, array: NDArray) -> NDArray:
-        key, known = f"mxbridge {name}", _KEYS.setdefault(self._kvstore, set())
-        if key not in known:
-            known.add(key)
-            self._kvstore.init(key, array)
-        self._kvstore.push(key, array)
-        self._kvstore.pull(key, out=array)
-        return array
-
-
-class _OnHorovod(Workers):
-    def __init__(self) -> None:
+def workers_of(model: ModuleState) -> JobWorkers:
+    if model.is_horovods:
         import horovod.mxnet as hvd
 
-        self._allreduce, self.rank, self.count = hvd.allreduce, hvd.rank(), hvd.size()
-
-    def _add_up(self, name: str, array: NDArray) -> NDArray:
-        return self._allreduce(array, average=False, name=f"mxbridge {name}")
-
-
-def is_horovods(optimizer: Any) -> bool:
-    return kind_of(optimizer, "horovod", "DistributedOptimizer")
-
-
-def workers_of(module: Any, options: dict[str, Any]) -> Workers:
-    """Those that a ``fit`` with these options trains with. It starts their kvstore, if need be."""
-    kvstore, optimizer = options.get("kvstore"), options.get("optimizer")
-    on_servers = bool(int(os.environ.get("MXNET_UPDATE_ON_KVSTORE", "1")))
-    if module.optimizer_initialized:
-        own = module._default()
-        kvstore, optimizer, on_servers = own._kvstore, own._optimizer, own._update_on_kvstore
-    if is_horovods(optimizer):
-        return _OnHorovod()
-    kind = getattr(kvstore, "type", kvstore) or ""
-    if "dist" not in kind:
-        return Workers()
-    if isinstance(kvstore, str):
-        # Before any refusal: the servers wait until every worker has come and gone.
-        kvstore = options["kvstore"] = mx.kv.create(kvstore)
-    if on_servers or "async" in kind:
+        return JobWorkers(hvd.rank(), hvd.size(), lambda key, own: hvd.allreduce(own, False, key))
+    kvstore, settings = model.kvstore, model.settings()
+    if kvstore is None or "dist" not in kvstore.type:
+        return JobWorkers(0, 1, lambda key, own: own)
+    if settings["update_on_kvstore"] or "async" in kvstore.type:
         raise ValueError(
-            f"with kvstore {kind!r} the optimizer's state lives on the servers, where checkpoint= "
-            "can't save it. Use 'dist_sync', and set MXNET_UPDATE_ON_KVSTORE=0 in every worker's "
-            "environment, so that the workers run the optimizer."
+            f"with kvstore {kvstore.type!r} the optimizer's state lives on the servers, where "
+            "checkpoints can't save it. Use 'dist_sync', and set MXNET_UPDATE_ON_KVSTORE=0 in "
+            "every worker's environment, so that the workers run the optimizer."
         )
-    if module._compression_params:
+    if settings["compression_params"]:
         raise ValueError(
-            "gradient compression keeps what it hasn't sent inside the kvstore, where checkpoint= "
+            "gradient compression keeps what it hasn't sent inside the kvstore, where checkpoints "
             "can't save it. Leave out compression_params."
         )
-    return _OnKVStore(kvstore)
+    known = _KEYS.setdefault(kvstore, set())
+
+    def add_up(key: str, array: NDArray) -> NDArray:
+        if key not in known:
+            known.add(key)
+            kvstore.init(key, array)
+        kvstore.push(key, array)
+        kvstore.pull(key, out=array)
+        return array
+
+    return JobWorkers(kvstore.rank, kvstore.num_workers, add_up)
+
+
+class Sigterm:
+    """Holds SIGTERM back until a checkpoint has been saved."""
+
+    def __init__(self) -> None:
+        self.pending = False
+        self._pid = os.getpid()
+        self._theirs: Any = None
+
+    def __enter__(self) -> Sigterm:
+        self._hold()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._give_back()
+        if self.pending:
+            _raise()
+
+    def deliver(self) -> None:
+        """Do what the signal would have done. If the user's handler returns, the job goes on."""
+        self._give_back()
+        self.pending = False
+        _raise()
+        self._hold()
+
+    def _hold(self) -> None:
+        # Python can set a handler only in the main thread, and can't put back one that C code set.
+        in_main = threading.current_thread() is threading.main_thread()
+        if in_main and signal.getsignal(signal.SIGTERM) is not None:
+            self._theirs = signal.signal(signal.SIGTERM, self._note)
+
+    def _give_back(self) -> None:
+        if signal.getsignal(signal.SIGTERM) == self._note:  # A callback may have set another.
+            signal.signal(signal.SIGTERM, self._theirs)
+
+    def _note(self, number: int, frame: Any) -> None:
+        if os.getpid() == self._pid:
+            self.pending = True
+        else:  # A forked worker, which its pool is ending.
+            self._give_back()
+            signal.raise_signal(number)
+
+
+def _raise() -> None:
+    # A container's first process ignores a signal that it has no handler for, and goes on.
+    if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL and os.getpid() != 1:
+        stock_pool.end_pools()
+    signal.raise_signal(signal.SIGTERM)
