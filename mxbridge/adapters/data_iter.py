@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 import threading
-from typing import Any, Callable, Iterator, Mapping, Sequence, Union
+from typing import Any, Iterator, Mapping, Sequence, Union
 
 from mxnet import Context
 from mxnet.io import DataBatch, DataDesc, DataIter
 from mxnet.ndarray import NDArray
 
-from ..batch.placing import contexts
-from ..batch.record import Batch
-from ..batch.shares import work_loads
-from ..sources import open_source
+from ..batch.record import Batch, Shape
 from ..sources.base import taken_over
 from ..sources.data_batch import ExactBatch
 from ..sources.inspection import called_by_fit
-from ..stream import Options, Stream
+from ..stream import AdapterOptions, Stream
 from ..stream.naming import parse_names
-from ..stream.nested import AdapterSource
-from .base import Adapter
+from .base import Adapter, AdapterSource
 
 Names = Union[str, Sequence[str], Mapping[str, Any]]
 # next() goes through these where a subclass or an instance has its own.
@@ -56,7 +52,7 @@ class DataLoaderIter(Adapter, DataIter):
 
     def __init__(
         self,
-        loader: Any,
+        loader: object,
         data_name: Names = "data",
         label_name: Names | None = "softmax_label",
         dtype: Any = "float32",
@@ -73,32 +69,22 @@ class DataLoaderIter(Adapter, DataIter):
         prefetch: int = 0,
         progress: bool = False,
     ) -> None:
-        options = Options(
-            for_module=True,
-            wanted=parse_names(data_name, label_name),
-            dtype=dtype,
-            last_batch=last_batch,
-            layout=layout,
-            loads=work_loads(1 if ctx is None else len(contexts(ctx)), work_load_list),
-            num_batches=num_batches,
-            bucket_keys=bucket_keys,
-            pad_value=pad_value,
-            length_name=length_name,
-            num_samples=num_samples,
-            prefetch=prefetch,
-            progress=progress,
-        )
-        self._stream = Stream(open_source(loader, options.num_samples), options)
-        pipeline = self._stream.pipeline
-        DataIter.__init__(self, pipeline.last_batch.size)
+        self._stream = Stream(loader, AdapterOptions(locals(), parse_names(data_name, label_name)))
         self.dtype = dtype
-        self._data_count = pipeline.fields.data_count
-        self._described = pipeline.shapes, self._describe(pipeline.shapes)
-        self.provide_data, self.provide_label = map(list, self._described[1])
-        if pipeline.fields.default_bucket_key is not None:
-            self.default_bucket_key = pipeline.fields.default_bucket_key
+        #: The shapes of the last batch, and its descriptors of data and of labels.
+        self._described: tuple[Sequence[Shape], list[DataDesc], list[DataDesc]] = [], [], []
         self._mine = _Current()
         self._looped = False
+
+    def __getattr__(self, name: str) -> Any:
+        """The first batch decides these attributes, unless a user has assigned to them."""
+        if name in ("provide_data", "provide_label"):
+            return self._describe(self._stream.start().shapes)[name == "provide_label"]
+        if name == "batch_size":
+            return self._stream.start().last_batch.size
+        if name == "default_bucket_key" and (bucket := self._stream.start().fields.default_bucket):
+            return bucket[0]
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __iter__(self) -> Iterator[DataBatch]:
         in_fit = called_by_fit()
@@ -111,7 +97,7 @@ class DataLoaderIter(Adapter, DataIter):
         return self._epoch_of_fit() if in_fit else self
 
     def reset(self) -> None:
-        """Start a new pass. If none of this one has been read, it stays as it is."""
+        """Start a new pass. A pass that has delivered nothing yet stays as it is."""
         self._mine.batch, self._looped = None, False
         self._stream.reset()
 
@@ -141,10 +127,10 @@ class DataLoaderIter(Adapter, DataIter):
         return self._mine.batch is not None
 
     def getdata(self) -> list[NDArray]:
-        return self._current().arrays[: self._data_count]
+        return self._current().arrays[: self._stream.pipeline.fields.data_count]
 
     def getlabel(self) -> list[NDArray]:
-        return self._current().arrays[self._data_count :]
+        return self._current().arrays[self._stream.pipeline.fields.data_count :]
 
     def getpad(self) -> int:
         return self._current().pad
@@ -166,28 +152,21 @@ class DataLoaderIter(Adapter, DataIter):
         return self._mine.batch
 
     def _data_batch(self, batch: Batch) -> DataBatch:
-        described, count = self._described, self._data_count
-        if batch.shapes != described[0]:
-            described = self._described = batch.shapes, self._describe(batch.shapes)
-        (data_descs, label_descs), key = described[1], batch.bucket_key
+        shapes, data_descs, label_descs = self._described
+        if batch.shapes != shapes:
+            data_descs, label_descs = self._describe(batch.shapes)
+            self._described = batch.shapes, data_descs, label_descs
+        key, count = batch.bucket_key, len(data_descs)
         # BucketingModule binds each new bucket to these, and takes only None for no labels.
         labels = label_descs[:] if label_descs or key is None else None
         data, label = batch.arrays[:count], batch.arrays[count:]
         return ExactBatch(data, label, batch.pad, batch.index, key, data_descs[:], labels)
 
-    def _describe(self, shapes: list[tuple[int, ...]]) -> tuple[list[DataDesc], list[DataDesc]]:
-        pipeline = self._stream.pipeline
-        fields = zip(pipeline.fields.names, shapes, pipeline.dtypes, pipeline.fields.layouts)
-        descs = [
-            DataDesc(name, shape, dtype, "NCHW" if layout is None else layout)
-            for name, shape, dtype, layout in fields
-        ]
-        return descs[: self._data_count], descs[self._data_count :]
+    def _describe(self, shapes: Sequence[Shape]) -> tuple[list[DataDesc], list[DataDesc]]:
+        fields, dtypes = self._stream.pipeline.fields, self._stream.pipeline.dtypes
+        layouts = ["NCHW" if layout is None else layout for layout in fields.layouts]
+        descs = list(map(DataDesc, fields.names, shapes, dtypes, layouts))
+        return descs[: fields.data_count], descs[fields.data_count :]
 
-    def _as_source(self, open_source: Callable[[Any], Any]) -> AdapterSource | None:
-        # A subclass may change the batches, so it is read like any other DataIter.
-        return (
-            AdapterSource("DataLoaderIter", self._stream, False)
-            if type(self) is DataLoaderIter
-            else None
-        )
+    def _as_source(self) -> AdapterSource:
+        return AdapterSource("DataLoaderIter", self._stream, ordered=False)

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from collections import OrderedDict
-from typing import Any, Callable, Iterator, Mapping, Sequence
+from typing import Any, Iterator, Mapping, Sequence
 
 from mxnet import Context
 from mxnet.gluon.data import DataLoader
 
-from ..batch.placing import Dispatcher, contexts, for_gluon
+from ..batch.placing import Dispatcher, for_gluon
 from ..batch.record import Batch
-from ..batch.shares import work_loads
-from ..sources import open_source
-from ..stream import Options, Stream
-from ..stream.nested import AdapterSource
-from .base import Adapter
+from ..stream import AdapterOptions, Stream
+from .base import Adapter, AdapterSource
 
 
 class DataIterLoader(Adapter, DataLoader):
@@ -42,7 +40,7 @@ class DataIterLoader(Adapter, DataLoader):
 
     def __init__(
         self,
-        data_iter: Any,
+        data_iter: object,
         *,
         last_batch: str = "keep",
         ctx: Context | Sequence[Context] | None = None,
@@ -56,29 +54,14 @@ class DataIterLoader(Adapter, DataLoader):
         prefetch: int = 0,
         progress: bool = False,
     ) -> None:
-        self._devices = [] if ctx is None else contexts(ctx)
-        self._one_context = isinstance(ctx, Context)
-        self._as_dict = as_dict
-        options = Options(
-            for_module=False,
-            last_batch=last_batch,
-            layout=layout,
-            loads=work_loads(len(self._devices) or 1, work_load_list),
-            num_batches=num_batches,
-            num_samples=num_samples,
-            pad_value=pad_value,
-            length_name=length_name,
-            prefetch=prefetch,
-            progress=progress,
-        )
-        self._dispatcher = Dispatcher(self._devices, options.loads)
-        self._stream = Stream(open_source(data_iter, options.num_samples), options)
+        options = AdapterOptions(locals(), None)
+        self._as_dict, self._one_context = as_dict, isinstance(ctx, Context)
+        self._dispatcher = Dispatcher(options.devices, options.loads)
+        self._stream = Stream(data_iter, options)
 
     def __iter__(self) -> Iterator[Any]:
-        with self._stream.lock():
-            self._stream.reset()
-            self._stream.reader = reader = object()
-        return self._pass(reader)
+        next_batch = functools.partial(self._stream.next, self._stream.take_pass())
+        return (self._present(batch) for batch in iter(next_batch, None))
 
     def peek(self) -> Any:
         """The batch that comes next, without consuming it."""
@@ -88,29 +71,20 @@ class DataIterLoader(Adapter, DataLoader):
         """Nothing to do: DataLoader starts its workers here, and ours start by themselves."""
 
     def close(self) -> None:
-        """End this adapter's thread and workers. What it wraps stays usable."""
+        """End this adapter's thread and workers. The source stays usable."""
         super().close()
         self._dispatcher.clear()
 
-    def _pass(self, reader: object) -> Iterator[Any]:
-        while (batch := self._stream.next(reader)) is not None:
-            yield self._present(batch)
-
     def _present(self, batch: Batch) -> Any:
         fields: list[Any]
-        if self._devices:
-            fields = self._dispatcher.send(
-                batch.arrays, self._stream.pipeline.fields.axes, batch.rows
-            )
-            if self._one_context:
-                fields = [slices[0] for slices in fields]
+        if self._stream.options.devices:
+            sent = self._dispatcher.send(batch, self._stream.pipeline.fields.axes)
+            fields = [shares[0] for shares in sent] if self._one_context else sent
         else:
             fields = for_gluon(batch.arrays)
         if self._as_dict:
             return OrderedDict(zip(batch.names, fields))
         return fields[0] if len(fields) == 1 else tuple(fields)
 
-    def _as_source(self, open_source: Callable[[Any], Any]) -> AdapterSource | None:
-        # A subclass may change the batches, so it is read like any other iterable.
-        own = type(self) is DataIterLoader
-        return AdapterSource("DataIterLoader", self._stream, not self._as_dict) if own else None
+    def _as_source(self) -> AdapterSource:
+        return AdapterSource("DataIterLoader", self._stream, ordered=not self._as_dict)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any, Sequence
+from typing import Any, Sequence, Tuple
 
 import numpy as np
 from mxnet import cpu, nd
@@ -12,6 +12,7 @@ from mxnet.ndarray.sparse import CSRNDArray
 
 from . import host
 
+Shape = Tuple[int, ...]
 DENSE = (nd.NDArray, mx_np.ndarray)
 
 
@@ -25,7 +26,7 @@ def as_legacy(array: nd.NDArray) -> nd.NDArray:
     return array.as_nd_ndarray() if type(array) is mx_np.ndarray else array
 
 
-def shape_of(array: Any) -> tuple[int, ...]:
+def shape_of(array: Any) -> Shape:
     """The shape of any kind of array, or of a nested list."""
     return array.shape if type(array) in DENSE else tuple(np.shape(array))
 
@@ -57,7 +58,7 @@ def make_csr(values: np.ndarray, columns: Any, starts: Any, shape: Sequence[int]
     return nd.sparse.csr_matrix((values, columns, starts), shape, host, values.dtype)
 
 
-def with_length(shape: tuple[int, ...], axis: int, length: int) -> tuple[int, ...]:
+def with_length(shape: Shape, axis: int, length: int) -> Shape:
     """The shape with another length along ``axis``; as it is if that is -1, for no rows."""
     return shape if axis < 0 else (*shape[:axis], length, *shape[axis + 1 :])
 

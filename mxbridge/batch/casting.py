@@ -10,6 +10,7 @@ import numpy as np
 from mxnet import cpu, nd
 
 from . import arrays, host
+from .arrays import Shape
 
 _WIDER = {"i2": "int32", "u2": "int32", "u4": "int64", "u8": "int64"}
 
@@ -31,7 +32,7 @@ def checked_dtype(dtype: Any) -> np.dtype:
 
 def to_ndarray(
     name: object, value: Any, dtype: np.dtype | None, owned: bool
-) -> tuple[nd.NDArray, tuple[int, ...]]:
+) -> tuple[nd.NDArray, Shape]:
     """``value`` as an NDArray that nothing will overwrite, with its shape.
 
     ``owned`` says that the source is done with the array, so it needs no copy if MXNet holds it.
@@ -124,20 +125,13 @@ def _target(name: object, values: np.ndarray, dtype: np.dtype | None) -> np.dtyp
         return widened(source) if dtype is None else dtype
     odd = (each for each in enumerate(values.flat) if not isinstance(each[1], numbers.Real))
     place, example = next(odd, (0, None))
-    if example is None and values.size:
-        row = (
-            f" in row {np.unravel_index(place, values.shape)[0]} of a batch" if values.ndim else ""
-        )
-        raise TypeError(
-            f"field {name!r} holds None (NoneType){row}, but MXNet takes only real numbers. Give "
-            "that sample a value, or leave it out of the dataset."
-        )
     if source.kind == "O" and isinstance(example, (list, tuple, np.ndarray, nd.NDArray)):
         raise _ragged(name, "an array of objects")
     what = "strings" if isinstance(example, (str, bytes)) else f"{type(example).__name__} values"
+    row = place * len(values) // values.size if values.ndim and values.size else 0
     raise TypeError(
-        f"field {name!r} holds {what}, such as {example!r:.40}, but MXNet takes only real numbers. "
-        "Encode them as numbers in the source, or leave the field out."
+        f"field {name!r} holds {what}, such as {example!r:.40} in row {row} of a batch, but MXNet "
+        "takes only real numbers. Encode them as numbers in the source, or leave them out."
     )
 
 
@@ -149,7 +143,7 @@ def _ragged(name: object, detail: str) -> ValueError:
     )
 
 
-def check_shape(name: object, shape: tuple[int, ...]) -> None:
+def check_shape(name: object, shape: Shape) -> None:
     if math.prod(shape) > host.MAX_ELEMENTS:
         raise ValueError(
             f"field {name!r} has shape {shape}, which is {math.prod(shape):,} elements, but an "

@@ -12,6 +12,7 @@ from mxnet.util import is_np_array
 
 from . import arrays, host
 from .casting import to_ndarray
+from .record import Batch
 from .shares import fair_shares
 
 
@@ -39,16 +40,16 @@ class Dispatcher:
         self._shares = functools.lru_cache(16)(functools.partial(fair_shares, loads=loads))
         self._in_flight: deque[list[nd.NDArray]] = deque()
 
-    def send(self, fields: Sequence[nd.NDArray], axes: Sequence[int], rows: int) -> list[list[Any]]:
+    def send(self, batch: Batch, axes: Sequence[int]) -> list[list[Any]]:
         # MXNet queues work without limit, and each queued step keeps its batch on the device.
         if len(self._in_flight) == 2:
             for array in self._in_flight.popleft():
                 if isinstance(array, nd.NDArray):
                     host.wait_until_unused(array)
-        shares = self._shares(rows)
+        shares = self._shares(batch.rows)
         sent = [
             send(field, array, axis, shares, self._devices, owned=True)
-            for field, (array, axis) in enumerate(zip(fields, axes))
+            for field, (array, axis) in enumerate(zip(batch.arrays, axes))
         ]
         self._in_flight.append([each for field in sent for each in field])
         return sent

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import copy
-import functools
 import numbers
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, Callable, Hashable, Sequence
 
 import numpy as np
 
 from . import arrays
+from .arrays import Shape
 
 _ARRAYS = frozenset([np.ndarray, *arrays.DENSE])
 _MOST_AXES = 64
 
 
+@dataclass(eq=False)
 class Batch:
     """Named fields, with what is known of their rows.
 
@@ -23,52 +25,27 @@ class Batch:
     field. The stream makes each array an NDArray and fills in the rest.
     """
 
-    __slots__ = (
-        "after",
-        "arrays",
-        "bucket_key",
-        "index",
-        "names",
-        "ordered",
-        "owned",
-        "pad",
-        "position",
-        "rows",
-        "shapes",
-        "unstacked",
-    )
-
-    shapes: list[tuple[int, ...]]
-    #: Where the source stands after this batch.
-    after: tuple[dict[str, Any], int, int]
-    #: Where the consumer stands after it, once it is delivered.
-    position: Any
-
-    def __init__(
-        self,
-        names: tuple[Hashable, ...],
-        arrays: list[Any],
-        rows: int = 0,
-        *,
-        ordered: bool = False,
-        owned: bool | list[bool] = False,
-        bucket_key: Any = None,
-        index: Any = None,
-    ) -> None:
-        self.names = names
-        self.arrays = arrays
-        #: Real rows, or 0 where the source can't tell. ``pad`` rows of filler follow them.
-        self.rows = rows
-        self.pad = 0
-        #: The fields came as a tuple, so they may be matched by position even if they have names.
-        self.ordered = ordered
-        #: The source will never write to these arrays again: one answer for all, or one for each.
-        self.owned = owned
-        self.bucket_key = bucket_key
-        #: A DataBatch's ``index``. It follows the rows if it has one entry for each.
-        self.index = index
-        #: It looks as if a batchify function gave a list of samples where a field should be.
-        self.unstacked = False
+    names: tuple[Hashable, ...]
+    arrays: list[Any]
+    #: Real rows, or 0 where the source can't tell.
+    rows: int = 0
+    #: The fields came as a tuple, so they may be matched by position even if they have names.
+    ordered: bool = False
+    #: The source will never write to these arrays again: one answer for all, or one for each.
+    owned: bool | list[bool] = False
+    bucket_key: object = None
+    #: A DataBatch's ``index``. It follows the rows if it has one entry for each.
+    index: Any = None
+    #: The rows of filler, which follow the real rows.
+    pad: int = 0
+    #: It looks as if a batchify function gave a list of samples where a field should be.
+    unstacked: bool = False
+    #: To stand after this batch, pass over ``offset`` batches of the source and then ``cut`` rows.
+    offset: int = 0
+    cut: int = 0
+    shapes: Sequence[Shape] = ()
+    #: The consumer's position after this batch, once the batch is delivered.
+    position: object = None
 
     def owns(self, field: int) -> bool:
         return self.owned if isinstance(self.owned, bool) else self.owned[field]
@@ -82,8 +59,7 @@ class Batch:
 def unpack(item: Any, rows: int = 0, owned: bool = False) -> Batch:
     """The fields of a lone array, a dict, or a tuple, nested or named."""
     if type(item) in (tuple, list) and _ARRAYS.issuperset(map(type, item)):
-        batch = Batch(_positions(len(item)), [*item], rows)
-        batch.ordered, batch.owned = True, owned
+        batch = Batch(tuple(range(len(item))), [*item], rows, True, owned)
     elif type(item) is dict and _ARRAYS.issuperset(map(type, item.values())):
         return Batch(tuple(item), list(item.values()), rows, owned=owned)
     elif item is None:
@@ -95,19 +71,24 @@ def unpack(item: Any, rows: int = 0, owned: bool = False) -> Batch:
         found: list[tuple[Any, Any]] = []
         map_fields(lambda *field: found.append(field), item, _holds_fields)
         names = tuple([place if name is None else name for place, (name, _) in enumerate(found)])
-        batch = Batch(names, [value for _, value in found], rows)
-        batch.ordered, batch.owned = not isinstance(item, Mapping), owned
+        values, ordered = [value for _, value in found], not isinstance(item, Mapping)
+        batch = Batch(names, values, rows, ordered, owned)
     if rows and not owned:
         batch.unstacked = looks_unstacked(item, rows)
     return batch
 
 
-def looks_unstacked(fields: Any, samples: int) -> bool:
+def looks_unstacked(fields: object, samples: int) -> bool:
     """Whether there is a list of per-sample arrays, which would be taken for as many fields."""
-    return isinstance(fields, (tuple, list)) and any(
-        type(field) is list and len(field) == samples > 1 and _are_samples(field, field is fields)
-        for field in (fields, *fields)
-    )
+    for items in (fields, *fields) if isinstance(fields, (tuple, list)) else ():
+        if type(items) is list and len(items) == samples > 1:
+            shapes = [tuple(getattr(item, "shape", ())) for item in items]
+            # Gluon's own batchify gives a list too, of fields, and most often of two.
+            are_fields = (items is fields and samples == 2) or all(samples in s for s in shapes)
+            alike = all(shapes) and len(set(map(len, shapes))) == 1
+            if alike and (not are_fields or all(shape[0] == 1 for shape in shapes)):
+                return True
+    return False
 
 
 def refuse_unstacked(first: Batch) -> None:
@@ -118,17 +99,6 @@ def refuse_unstacked(first: Batch) -> None:
             "them all. Use the Stack or Pad batchify in place of Append or List. If the arrays "
             "are fields, return them as a tuple."
         )
-
-
-def _are_samples(items: list[Any], top: bool) -> bool:
-    shapes = [tuple(getattr(item, "shape", ())) for item in items]
-    if not all(shapes) or len(set(map(len, shapes))) > 1:
-        return False
-    if all(shape[0] == 1 for shape in shapes):
-        return True
-    # Gluon's own batchify gives a list too, of fields, and most often two.
-    pair = top and len(items) == 2
-    return not pair and not all(len(items) in shape for shape in shapes)
 
 
 def is_numeric(value: Any) -> bool:
@@ -146,6 +116,25 @@ def is_text(value: Any) -> bool:
     """Whether a field has a string for each row, such as a file name."""
     rows = type(value) in (list, tuple) or (type(value) is np.ndarray and value.ndim == 1)
     return bool(rows and len(value)) and isinstance(value[0], (str, bytes))
+
+
+def common_rows(names: Sequence[Hashable], shapes: Sequence[Shape], axes: Sequence[int]) -> int:
+    """The rows of a batch whose fields have these shapes and batch axes."""
+    rows = {}
+    for name, shape, axis in zip(names, shapes, axes):
+        if axis >= len(shape):
+            raise ValueError(
+                f"field {name!r} has shape {shape}, with no batch axis {axis}. A source must give "
+                "batches, not single samples, and layout must fit each field."
+            )
+        if axis >= 0:
+            rows[f"{name!r} has {shape[axis]} (shape {shape})"] = shape[axis]
+    if len(set(rows.values())) > 1:
+        raise ValueError(
+            f"a batch's fields must have the same number of rows, but {', '.join(rows)}.\nIf a "
+            f"field is time-major, say so with layout={{{names[0]!r}: 'TNC'}}."
+        )
+    return max(rows.values(), default=0)
 
 
 def join(pieces: Sequence[tuple[Batch, int, int]], axes: Sequence[int]) -> Batch:
@@ -175,11 +164,6 @@ def _join_indices(pieces: Sequence[tuple[Batch, int, int]]) -> Any:
 
 class Samples(list):
     """One field's samples, left unstacked because they differ in shape."""
-
-
-@functools.lru_cache(maxsize=None)
-def _positions(count: int) -> tuple[int, ...]:
-    return tuple(range(count))
 
 
 def map_fields(

@@ -9,23 +9,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
-from typing import Any, Hashable, Iterator, NamedTuple
+from typing import Any, Hashable, Iterator, List, NamedTuple, Tuple
 
 import numpy as np
-from mxnet.io import MXDataIter
+from mxnet.io import DataBatch, MXDataIter
 
 from ..batch import host
 from ..batch.arrays import is_csr
 from ..batch.record import Batch, join
-from .base import Length
+from .base import Description, Length, PassPlan, Stated, in_turn
 from .data_iter import DataIterSource
-from .inspection import ignoring_reset, noting_reads
-from .records import Records
-from .row_queue import RowQueue
+from .inspection import cores_of, shadowed
 
 # The thread reads at most 16 batches ahead, so it can't reach the end of a file this long at once.
 _LONG = 24
+#: Rows ``start:stop`` of batches that nothing will overwrite.
+_Rows = List[Tuple[Batch, int, int]]
 
 
 class _Read(NamedTuple):
@@ -34,96 +35,104 @@ class _Read(NamedTuple):
     ids: Any
 
 
-class MXDataIterSource(DataIterSource):
-    """Reads a class that turns out to use none of its C++ iterators like any other."""
+class _Mark(int):
+    """Stands in for a C++ iterator's ``_debug_at_begin`` until ``close()``, with an equal value.
 
-    def __init__(self, iterator: Any, cores: list[MXDataIter]) -> None:
-        super().__init__(iterator)
-        self.learn(steady=iterator is cores[0], background=True)
-        self._cores = cores
-        #: The one whose batches we get; None until a read has shown it.
+    ``next()`` sets that flag to False and ``reset()`` to True. So a mark that is still there shows
+    that nobody has used the iterator, and nothing else shows that.
+    """
+
+
+class MXDataIterSource(DataIterSource):
+    """A class that turns out to read none of its C++ iterators is read like any other DataIter."""
+
+    def __init__(self, iterator: Any, stated: Stated | None) -> None:
+        super().__init__(iterator, stated)
+        self._cores = cores_of(iterator)
+        #: The C++ iterator whose batches we get, once a read has shown it, and our marks.
         self._core: Any = None
-        #: The batch that showed it, to be given again, and whether that opens the data.
-        self._first: list[Any] = []
+        self._marks = _Mark(False), _Mark(True)
+        #: The batch from that read, to be given again, and whether that batch opens the data.
+        self._first: list[DataBatch] = []
         self._untouched = False
-        self._images = False
-        #: Two resets bring it to the start, so that an abandoned pass needn't be read out.
+        self._size, self._images = 0, False
+        #: Two resets bring the iterator to its start, so an abandoned pass needn't be read out.
         self._rewinds = False
         #: A user's class has called reset() on reaching the end.
         self._resets_itself = False
         self._wraps: bool | None = None
         self._total: int | None = None
         #: The rows that the next pass will lack; None if there is no telling where it will start.
-        self._carry: RowQueue | None = None
-        self._open: Iterator[Batch] = iter(())
+        self._carry: _Rows | None = None
         self._only_batch: Batch | None = None
-        self._records: Records | None = None
-        #: Set once all batches are known to look alike. The iterator's threads fill the cores, so
-        #: the time spent describing each batch anew would be taken from them.
+        #: Set once all batches are known to look alike. The iterator's threads fill the CPU, so
+        #: the time spent describing each batch anew would be taken from those threads.
         self._names: tuple[Hashable, ...] = ()
         self._checks_labels = True
 
-    def steps(self, moved: bool) -> Iterator[Batch]:
+    @property
+    def description(self) -> Description:
+        own, bare = super().description, isinstance(self._iterator, MXDataIter)
+        length = Length.of(self._total, self._size) if bare and self._total else own.length
+        return own._replace(length=length, steady=bare, background=True)
+
+    def read(self, plan: PassPlan, skip: int) -> Iterator[Batch]:
+        it = self._iterator  # A user's class may read its C++ iterator from a thread of its own.
+        batches = self._corrected()
+        return in_turn(self._name, it, batches, lambda: it is self._core and self._marked(it))
+
+    def close(self) -> None:
+        for core in filter(self._marked, self._cores):
+            core._debug_at_begin = bool(core._debug_at_begin)
+
+    def _mark(self, core: MXDataIter) -> None:
+        core._debug_at_begin = self._marks[core._debug_at_begin]
+
+    def _marked(self, core: MXDataIter) -> bool:
+        return core._debug_at_begin is self._marks[core._debug_at_begin]
+
+    def _corrected(self) -> Iterator[Batch]:
         if self._cores and self._core is None:
             self._find_core()
         if self._core is None:
-            yield from self._rest_of_pass() if self._first else super().steps(moved)
-            return
-        if self._only_batch is None:
-            self._open = self._pass(self._rewind(moved or self._core._debug_at_begin is not None))
-            # Not `yield from`, which would close the pass if this generator is dropped.
-            for batch in self._open:  # noqa: UP028
-                yield batch
+            yield from self._batches(resets=not self._first)
+        elif self._only_batch is None:
+            yield from self._pass(self._rewind())
         if self._only_batch is not None:
-            yield join([(self._only_batch, 0, self._only_batch.rows)], self._axes)
-
-    def place(self) -> Any:
-        # A user's class may read its iterator from a thread of its own.
-        return self._iterator is self._core and self._core._debug_at_begin is None
-
-    def disturbed(self) -> bool:
-        if self._core is None:
-            return super().disturbed()
-        return self._moved() or self._core._debug_at_begin is not None
-
-    def length(self) -> Length:
-        known = self._total is not None and self._iterator is self._core
-        return Length.of(self._total or 0, self._size) if known else super().length()
-
-    def close(self) -> None:
-        self._open = iter(())  # It refers to us, and would keep the iterator's buffers in a cycle.
+            yield join([(self._only_batch, 0, self._only_batch.rows)], self._records.axes)
 
     def _find_core(self) -> None:
         """Read one batch, and see which C++ iterator it came from."""
-        openings = {id(core): core.first_batch for core in self._cores}
-        # One that has been used may be in mid-pass, where a reset is the last resort.
-        for resets in [True] if all(openings.values()) else [False, True]:
-            with noting_reads(self._cores) as read:
-                if resets:
-                    with ignoring_reset([core for core in self._cores if core.first_batch]):
-                        super()._reset()
-                self._watch.before_pass()
-                self._first = []
-                self._first = [self._next()]
-            if read:
-                self._core, opening = read[0], openings[id(read[0])]
-                self._size: int = self._core.batch_size
-                self._untouched = opening is not None
-                # Of all the C++ iterators, ImageRecordIter alone gives 0 as every row's id.
-                ids = getattr(opening, "index", None)
-                self._images = ids is not None and len(ids) > 1 and not ids.any()
-                return
+        openings = [(core, core.first_batch) for core in self._cores]
+        # An iterator that has been used may be in mid-pass, where a reset is the last resort.
+        for resets in [True] if all(opening for _, opening in openings) else [False, True]:
+            for core in self._cores:
+                self._mark(core)
+            if resets:
+                with _ignoring_reset([core for core in self._cores if core.first_batch]):
+                    super()._reset()
+            self._first = []
+            self._first = [self._next()]
+            for core, opening in openings:
+                if core._debug_at_begin is False or core.first_batch is not opening:
+                    self._core, self._size, self._untouched = core, core.batch_size, bool(opening)
+                    # Of all the C++ iterators, ImageRecordIter alone gives 0 as every row's id.
+                    ids = getattr(opening, "index", None)
+                    self._images = ids is not None and len(ids) > 1 and not ids.any()
+                    return
+        self.close()
         self._cores = []
 
-    def _pass(self, queue: RowQueue) -> Iterator[Batch]:
-        carried = seen = queue.rows
+    def _pass(self, queue: _Rows) -> Iterator[Batch]:
+        """A pass that begins with the rows in ``queue``."""
+        carried = seen = _count(queue)
         untouched, self._untouched = self._untouched, False
         for before, read, is_last in self._sweep():
             seen += read.batch.rows
             if not is_last:
                 if read.pad and untouched:
                     raise self._lost_count("reports filler before its last batch")
-                queue.push(read.batch)
+                queue.append((read.batch, 0, read.batch.rows))
                 yield self._pop(queue)
                 continue
             # From the true start, the last batch's pad is never an old value.
@@ -131,7 +140,7 @@ class MXDataIterSource(DataIterSource):
             if filler not in (0, read.pad):
                 raise self._lost_count()
             self._total = seen - filler
-            queue.push(read.batch, stop=read.batch.rows - filler)
+            queue.append((read.batch, 0, read.batch.rows - filler))
             if filler and self._wraps is None:
                 self._wraps = self._images or _wrapped(before, read)
             if not filler or self._wraps is not None:
@@ -140,27 +149,24 @@ class MXDataIterSource(DataIterSource):
         if self._total and self._total < self._size:
             # With fewer rows than a batch, a later wrap would overrun the file and fail.
             self._only_batch = self._pop(queue)
-        while queue.rows:
+        while _count(queue):
             yield self._pop(queue)
 
-    def _rewind(self, moved: bool) -> RowQueue:
+    def _rewind(self) -> _Rows:
         """Bring the iterator to a pass's start, and return the rows that it will leave out."""
         if self._untouched:
-            return RowQueue()  # A reset could lose its first rows.
-        if moved:
-            self._carry, self._resets_itself = None, False
-        else:
-            while not self._rewinds and next(self._open, None):
-                pass
+            return []  # A reset could lose the first rows.
         carry, self._carry = self._carry, None
+        if not self._marked(self._core):  # Someone else has used the iterator.
+            carry, self._resets_itself = None, False
         if carry is None and not self._rewinds:
             carry = self._find_place()
         if carry is None:
-            self._reset()  # This one clears a wrap, if there was one.
+            self._reset()  # This reset clears a wrap, if there was one.
         self._reset()
-        return carry or RowQueue()
+        return carry or []
 
-    def _find_place(self) -> RowQueue | None:
+    def _find_place(self) -> _Rows | None:
         """Read passes until only one account of their lengths and pads is left."""
         accounts: set[tuple[int | None, int, bool]] = set()  # Total, carry, and if it wraps.
         for attempt in range(self._size + 4):
@@ -174,7 +180,7 @@ class MXDataIterSource(DataIterSource):
             if last is None and not attempt:
                 continue
             if last is None or not last.pad or self._wraps is False:
-                return RowQueue()
+                return []
             if not self._images and (wraps := _wrapped(before, last)) is not None:
                 self._wraps = wraps
                 return _last_rows(last, last.pad * wraps)
@@ -209,8 +215,8 @@ class MXDataIterSource(DataIterSource):
 
     def _read(self) -> _Read | None:
         item = self._next()
-        self._resets_itself = item is None and self._core._debug_at_begin is True
-        self._core._debug_at_begin = None
+        self._mark(self._core)
+        self._resets_itself = item is None and bool(self._core._debug_at_begin)
         if item is None:
             return None
         ids = getattr(item, "index", None)
@@ -218,20 +224,18 @@ class MXDataIterSource(DataIterSource):
             fields = [host.duplicate(host.view(array)) for array in item.data + item.label]
             batch = Batch(self._names, fields, self._size, owned=True, index=ids)
         else:
-            self._records = self._records or Records(self._iterator, item)
-            batch = self._records.read(self, item, trim=False)
-            self._axes = self._records.axes
+            batch = self._records.read(item, trim=False)
             if self._iterator is self._core and not any(map(is_csr, batch.arrays)):
                 self._names = batch.names
         return _Read(batch, getattr(item, "pad", None) or 0, ids)
 
-    def _next(self) -> Any:
+    def _next(self) -> DataBatch | None:
         if self._first:
             return self._first.pop()
         if self._items is not None:
             return super()._next()
         # A class's own __iter__ may begin with a reset, which would be one too many.
-        with ignoring_reset([c for c in self._cores if c.first_batch or c._debug_at_begin]):
+        with _ignoring_reset([c for c in self._cores if c.first_batch or c._debug_at_begin]):
             return super()._next()
 
     def _reset(self) -> None:
@@ -239,20 +243,39 @@ class MXDataIterSource(DataIterSource):
             super()._reset()
         self._resets_itself = False
 
-    def _pop(self, queue: RowQueue) -> Batch:
-        batch = queue.pop(min(self._traits.batch_size or self._size, queue.rows), self._axes)
+    def _pop(self, queue: _Rows) -> Batch:
+        """Take a full batch from the queue's front, or all that is left."""
+        fields = self._records.description
+        wanted, taken = fields.batch_size or self._size, []
+        while wanted and queue:
+            batch, start, stop = queue.pop(0)
+            if stop - start > wanted:
+                queue.insert(0, (batch, start + wanted, stop))
+                stop = start + wanted
+            taken.append((batch, start, stop))
+            wanted -= stop - start
+        if taken != [(batch, 0, batch.rows)]:
+            batch = join(taken, self._records.axes)
         if self._images:
             batch.index = None
         elif self._checks_labels:
-            labels = [a for n, a in zip(batch.names, batch.arrays) if n in self._traits.labels]
+            labels = [a for n, a in zip(batch.names, batch.arrays) if n in fields.labels]
             self._checks_labels = all(map(_check_classes, labels))
         return batch
 
     def _lost_count(self, how: str = "gives a different number of rows in each pass") -> Exception:
         return RuntimeError(
-            f"this {self.traits.name} {how}, so its filler can't be told from its data. Keep the "
+            f"this {self._name} {how}, so its filler can't be told from its data. Keep the "
             "file unchanged, and inside your class put each MXNet iterator in a DataLoaderIter."
         )
+
+
+def _ignoring_reset(cores: list[MXDataIter]) -> contextlib.ExitStack:
+    """Shield iterators that stand at a pass's start, where one more reset would lose rows."""
+    stack = contextlib.ExitStack()
+    for core in cores:
+        stack.enter_context(shadowed(core, reset=lambda: None))
+    return stack
 
 
 def _check_classes(labels: Any) -> bool:
@@ -274,10 +297,12 @@ def _check_classes(labels: Any) -> bool:
     return False
 
 
-def _last_rows(read: _Read, rows: int) -> RowQueue:
-    queue = RowQueue()
-    queue.push(read.batch, start=read.batch.rows - rows)
-    return queue
+def _count(rows: _Rows) -> int:
+    return sum(stop - start for _, start, stop in rows)
+
+
+def _last_rows(read: _Read, rows: int) -> _Rows:
+    return [(read.batch, read.batch.rows - rows, read.batch.rows)] if rows else []
 
 
 def _wrapped(before: _Read | None, last: _Read) -> bool | None:

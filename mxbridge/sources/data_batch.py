@@ -13,8 +13,7 @@ from mxnet.io import DataBatch, DataDesc, MXDataIter
 from ..batch import arrays
 from ..batch.record import first_leaf
 from .base import Stated
-from .inspection import held_by, rolls_over
-from .notes import notes_on
+from .inspection import held_by, notes_on, rolls_over
 
 _LISTS = (list, tuple)
 Descs = Optional[Sequence[DataDesc]]
@@ -92,7 +91,19 @@ def read_batch(
             read_batch(b, data_descs, label_descs, ignore_pad=True, stated=stated) for b in batch
         ]
         pads = [0 if ignore_pad else getattr(each, "pad", None) or 0 for each in batch]
-        return _without_filler(parts, pads, data_descs, label_descs, stated)
+        kept = [part.rows - _filler(pad, part.rows, None) for part, pad in zip(parts, pads)]
+        first, index = parts[0], None
+        if all(np.shape(part.index) == (part.rows,) for part in parts):
+            index = np.concatenate([part.index[:count] for part, count in zip(parts, kept)])
+        datas, labels = [part.data for part in parts], [part.label for part in parts]
+        return first._replace(
+            data=_joined(datas, first.data_descs or data_descs, stated, 0, kept),
+            label=_joined(labels, first.label_descs or label_descs, stated, len(first.data), kept),
+            rows=sum(kept),
+            index=index,
+            size=sum(part.rows for part in parts),
+            parts=len(parts),
+        )
     data: Any = getattr(batch, "data", None)
     if not isinstance(data, _LISTS) or not data:
         raise TypeError(
@@ -100,17 +111,17 @@ def read_batch(
             f"{type(batch).__name__} without one. Return mx.io.DataBatch([data], [label], pad=...)."
         )
     own_data, own_label = descriptors(batch, "data"), descriptors(batch, "label")
-    labels: Any = getattr(batch, "label", None)
-    if hasattr(labels, "shape"):
+    given: Any = getattr(batch, "label", None)
+    if hasattr(given, "shape"):
         raise TypeError(
-            f"a batch's label must be a list of arrays, but is one array of shape {labels.shape}. "
+            f"a batch's label must be a list of arrays, but is one array of shape {given.shape}. "
             "Return mx.io.DataBatch([data], [label], pad=...)."
         )
-    label = [each for each in labels or () if each is not None]
+    label = [each for each in given or () if each is not None]
     descs, count = own_data or data_descs, 1
     # A list of plain numbers, however deep, is one field's rows.
     if isinstance(data[0], _LISTS) and np.ndim(first_leaf(data[0])):
-        data, count = _joined(data, descs, stated, 0), len(data)
+        data, count = _joined(data, descs, stated), len(data)
         label = _joined(label, own_label or label_descs, stated, len(data))
     key, pad = getattr(batch, "bucket_key", None), None if ignore_pad else getattr(batch, "pad", 0)
     # Each bucket may have a batch size of its own.
@@ -189,49 +200,26 @@ def _filler(pad: Any, rows: int, size: int | None) -> int:
     )
 
 
-def _without_filler(
-    parts: list[Contents], pads: list[Any], data: Descs, label: Descs, stated: Stated | None
-) -> Contents:
-    counts = [part.rows - _filler(pad, part.rows, None) for part, pad in zip(parts, pads)]
-    first, index = parts[0], None
-    if all(np.shape(part.index) == (part.rows,) for part in parts):
-        index = np.concatenate([part.index[:count] for part, count in zip(parts, counts)])
-    fields = [part.data for part in parts], [part.label for part in parts]
-    return first._replace(
-        data=_joined(fields[0], first.data_descs or data, stated, 0, counts),
-        label=_joined(fields[1], first.label_descs or label, stated, len(first.data), counts),
-        rows=sum(counts),
-        index=index,
-        size=sum(part.rows for part in parts),
-        parts=len(parts),
-    )
-
-
 def _joined(
     parts: Sequence[Sequence[Any]],
     descs: Descs,
     stated: Stated | None,
-    first: int,
+    first: int = 0,
     counts: Sequence[int] = (),
 ) -> list[Any]:
     """Each field of all devices' arrays in one array: the first ``counts`` rows, or all of them."""
-    if not parts:
-        return []
-    axes = [_axis(descs, field, array, stated, first) for field, array in enumerate(parts[0])]
-    shapes = [[arrays.shape_of(array) for array in part] for part in parts]
-    rest = [[arrays.with_length(*each, 0) for each in zip(own, axes)] for own in shapes]
-    if not all(isinstance(part, _LISTS) and len(part) == len(axes) for part in parts) or any(
-        each != rest[0] for each in rest
-    ):
+    shapes = [list(map(arrays.shape_of, part)) for part in parts]
+    axes = [_axis(descs, *each, stated, first) for part in parts[:1] for each in enumerate(part)]
+    rest = {(len(own), *map(arrays.with_length, own, axes, [0] * len(axes))) for own in shapes}
+    if len(rest) > 1 or not all(isinstance(part, _LISTS) for part in parts):
         raise ValueError(
             "a batch with one list of arrays for each device can be joined only if they differ "
             f"in nothing but their rows, but the shapes are {shapes}. Pad them to one shape."
         )
     joined = []
-    for field, axis in enumerate(axes):
-        if axis < 0:  # It has no rows, so each device was given the same.
-            joined.append(parts[0][field])
-            continue
-        stops = counts or [own[field][axis] for own in shapes]
-        joined.append(arrays.join([(p[field], 0, stop) for p, stop in zip(parts, stops)], axis))
+    for field, axis in zip(zip(*parts), axes):
+        stops = counts or [arrays.shape_of(array)[axis] for array in field]
+        pieces = [(array, 0, stop) for array, stop in zip(field, stops)]
+        # Each device was given the whole of a field that has no rows.
+        joined.append(field[0] if axis < 0 else arrays.join(pieces, axis))
     return joined

@@ -2,101 +2,77 @@
 
 from __future__ import annotations
 
-import warnings
-from typing import Any, Iterator
+from typing import Any, Hashable, Iterator, Sequence
 
 from mxnet import nd
 from mxnet.image import ImageDetIter, ImageIter
-from mxnet.io import NDArrayIter
+from mxnet.io import DataBatch, DataDesc, NDArrayIter
 from mxnet.rnn import BucketSentenceIter
 
-from ..batch.record import Batch
-from .base import Length, len_of
-from .cursor import CursorSource
-from .data_batch import descriptors
-from .inspection import Watch, at_start, cursor_of, iterates_apart, rolls_over, rows_in
-from .records import Records
+from ..batch.arrays import as_numpy, is_csr, shape_of
+from ..batch.record import Batch, common_rows, join
+from .base import Description, Length, PassPlan, Source, Stated, in_turn, len_of
+from .data_batch import Contents, descriptors, read_batch
+from .inspection import at_start, cursor_of, filler_in, held_by, iterates_apart, rolls_over, rows_in
 
 _NEW_ARRAYS_EACH_BATCH = (NDArrayIter, ImageIter, ImageDetIter)
 
 
-class DataIterSource(CursorSource):
-    def __init__(self, iterator: Any) -> None:
-        stock = type(iterator) in _NEW_ARRAYS_EACH_BATCH
-        super().__init__(type(iterator).__name__, iterator, steady=stock)
+class DataIterSource(Source):
+    def __init__(self, iterator: Any, stated: Stated | None) -> None:
         refuse_mispaired_labels(iterator)
-        self._iterator = iterator
-        self._watch = Watch(iterator)
+        self._iterator, self._name = iterator, type(iterator).__name__
+        self._records = DataBatchReader(iterator, stated)
+        self._is_stock = type(iterator) in _NEW_ARRAYS_EACH_BATCH
+        #: A roll_over iterator has been read, so ``pad`` counts real rows.
+        self._rolls_over = False
         #: What gives this pass's batches; None until the class's own __iter__ has made it.
         self._items: Any = None if iterates_apart(iterator) else iterator
-        key = getattr(iterator, "default_bucket_key", None)
-        if key is not None:
-            descs = descriptors(iterator, "data") + descriptors(iterator, "label")
-            self.learn(default_bucket=(key, {desc.name: tuple(desc.shape) for desc in descs}))
 
-    def steps(self, moved: bool) -> Iterator[Batch]:
-        if not at_start(self._iterator):
-            self._reset()
-        self._watch.before_pass()
-        return self._rest_of_pass()
-
-    def place(self) -> Any:
-        return cursor_of(self._iterator)
-
-    def disturbed(self) -> bool:
-        return super().disturbed() or self._watch.moved_since()
-
-    def length(self) -> Length:
-        iterator = self._iterator
+    @property
+    def description(self) -> Description:
+        iterator, rows = self._iterator, rows_in(self._iterator)
         if type(iterator) is BucketSentenceIter:
-            return Length(len(iterator.idx), iterator.batch_size)
-        rows = rows_in(iterator)
-        if rows is None or rolls_over(iterator):
-            return Length(len_of(iterator))
-        if iterator.last_batch_handle == "discard":
-            rows -= rows % iterator.batch_size
-        return Length.of(rows, iterator.batch_size)
+            length = Length(len(iterator.idx), iterator.batch_size)
+        elif rows is None or rolls_over(iterator):
+            length = Length(len_of(iterator))
+        elif iterator.last_batch_handle == "discard":
+            length = Length(rows // iterator.batch_size, iterator.batch_size)
+        else:
+            length = Length.of(rows, iterator.batch_size)
+        return self._records.description._replace(
+            length=length,
+            identity={"samples": rows},
+            steady=self._is_stock,
+            continues=self._rolls_over,
+        )
 
-    def identity(self) -> dict[str, Any]:
-        return {"samples": rows_in(self._iterator)}
+    def read(self, plan: PassPlan, skip: int) -> Iterator[Batch]:
+        iterator = self._iterator
+        return in_turn(self._name, iterator, self._batches(), lambda: cursor_of(iterator))
 
-    def _rest_of_pass(self) -> Iterator[Batch]:
-        records, rows, watch = None, 0, self._watch
-        while True:
-            item = self._next()
-            if watch.after_read() and any(map(rolls_over, watch.moving)):
-                self.learn(continues=True)
-            if item is None:
-                break
-            records = records or Records(self._iterator, item)
-            traits = self._traits
-            batch = records.read(self, item, not traits.continues, not traits.steady)
-            rows += batch.rows
+    def _batches(self, resets: bool = True) -> Iterator[Batch]:
+        if resets and not at_start(self._iterator):
+            self._reset()
+        held, given = [(each, cursor_of(each)) for each in held_by(self._iterator)], 0
+        while (item := self._next()) is not None:
+            # An iterator that the class holds counts only once its cursor has moved.
+            moving = [each for each, start in held if start is None or cursor_of(each) != start]
+            self._rolls_over = self._rolls_over or any(map(rolls_over, moving))
+            batch = self._records.read(item, trim=not self._rolls_over, copy=not self._is_stock)
+            given += batch.rows
+            for inner in moving[1:]:  # The class may have dropped its iterator's pad.
+                if 0 < (filler := filler_in(inner, given)) < batch.rows:
+                    batch = join([(batch, 0, batch.rows - filler)], self._records.axes)
+                    break
             if batch.rows:
                 yield batch
-        if records and not records.filler:
-            self._warn_of_hidden_filler(rows)
-
-    def _warn_of_hidden_filler(self, rows: int) -> None:
-        for inner in self._watch.moving[1:]:
-            real = rows_in(inner)
-            if (
-                real
-                and inner.last_batch_handle == "pad"
-                and 0 < rows - real == -real % inner.batch_size
-            ):
-                warnings.warn(
-                    f"this {self.traits.name} gave {rows} rows and no pad, but the "
-                    f"{type(inner).__name__} inside it has {real}, so the rest was filler. Pass on "
-                    "that iterator's pad, as in DataBatch(data, label, pad=batch.pad).",
-                    stacklevel=2,
-                )
 
     def _reset(self) -> None:
         self._end_pass()
         self._iterator.reset()
 
-    def _next(self) -> Any:
+    def _next(self) -> DataBatch | None:
         if self._items is None:
             self._items = iter(self._iterator)
         try:
@@ -111,6 +87,75 @@ class DataIterSource(CursorSource):
             self._items = None
 
 
+class DataBatchReader:
+    """Turns an iterator's DataBatches into records, under the names of their descriptors."""
+
+    def __init__(self, iterator: object, stated: Stated | None) -> None:
+        self._iterator, self._stated = iterator, stated
+        #: Complete after the first batch, since an iterator may need a batch for its descriptors.
+        self.description = Description(type(iterator).__name__)
+        self._declared: list[list[DataDesc]] = []
+        #: The complaint, if the batch size lies on another axis than the one taken for the rows.
+        self._doubt = ""
+        #: The last batch's own descriptors and shapes, and the names and batch axes they gave.
+        self._form: object = None
+        self._names: tuple[Hashable, ...] = ()
+        self.axes: list[int] = []
+
+    def read(self, item: DataBatch, trim: bool = True, copy: bool = True) -> Batch:
+        """The batch's real rows, or with ``trim`` off all its rows."""
+        if not self._declared:
+            first = item[0] if isinstance(item, list) and item else item
+            self._declared = [_declared(self._iterator, first, side) for side in ("data", "label")]
+        found = read_batch(item, *self._declared, ignore_pad=not trim, stated=self._stated)
+        fields = [*found.data, *found.label]
+        if copy:
+            # NumPy knows its shapes without a call into MXNet, here and in any later cut.
+            fields = [field if is_csr(field) else as_numpy(field) for field in fields]
+        key, pad = found.bucket_key, found.pad
+        batch = Batch(self._names, fields, found.rows, False, not copy, key, found.index, pad)
+        form = found.data_descs, found.label_descs, len(found.data), list(map(shape_of, fields))
+        if form != self._form:
+            self._name_fields(batch, found)
+            self._form = form
+        if found.pad and self._doubt:
+            raise ValueError(self._doubt)
+        return join([(batch, 0, batch.rows)], self.axes) if copy or batch.pad else batch
+
+    def _name_fields(self, batch: Batch, found: Contents) -> None:
+        # An iterator with buckets may declare other arrays for each bucket.
+        data = found.data_descs or descriptors(self._iterator, "data")
+        label = found.label_descs or (descriptors(self._iterator, "label") if found.label else [])
+        names = _names(data, found.data, "data", 0)
+        self._names = batch.names = names + _names(label, found.label, "label", len(names))
+        if self._form is None:
+            self._describe(batch, found, [*data, *label])
+        fields, shapes = zip(batch.names, batch.arrays), list(map(shape_of, batch.arrays))
+        self.axes = [self.description.batch_axis(*field, self._stated) for field in fields]
+        common_rows(batch.names, shapes, self.axes)  # A cut would hide a mismatch.
+
+    def _describe(self, batch: Batch, found: Contents, descs: list[DataDesc]) -> None:
+        given, nominal = found.rows + found.pad, getattr(self._iterator, "batch_size", None) or 0
+        key = getattr(self._iterator, "default_bucket_key", None)
+        widest = {desc.name: tuple(desc.shape) for side in self._declared for desc in side}
+        self.description = self.description._replace(
+            labels=frozenset(batch.names[len(found.data) :]),
+            layouts={desc.name: desc.layout for desc in descs if desc.layout is not None},
+            batch_size=max(given, found.size or nominal) or None,
+            default_bucket=None if key is None else (key, widest),
+        )
+        # batch_size may be one device's. A DataDesc that is given no layout has NCHW.
+        (name, array), sizes = (batch.names[0], batch.arrays[0]), (nominal, nominal * found.parts)
+        stated = self._stated and self._stated(name, array)
+        unstated = descs and descs[0].layout in (None, "NCHW") and not stated
+        if unstated and given == found.size not in sizes and shape_of(array)[1:2] == (nominal,):
+            self._doubt = (
+                f"this {self.description.name} has batch_size={nominal}, but declares {name!r} "
+                f"with shape {shape_of(array)} and no layout, so its filler can't be found. Give "
+                "the adapter or the DataDesc a layout: 'TN' if it is time-major, else 'NT'."
+            )
+
+
 def refuse_mispaired_labels(iterator: Any) -> None:
     if type(iterator) is NDArrayIter and iterator.shuffle:
         in_memory = {isinstance(array, nd.NDArray) for _, array in iterator.data + iterator.label}
@@ -119,3 +164,25 @@ def refuse_mispaired_labels(iterator: Any) -> None:
                 "a shuffled NDArrayIter over both h5py and in-memory arrays pairs rows with the "
                 "wrong labels. Read the file with mxbridge.HDF5Dataset, or pass shuffle=False."
             )
+
+
+def _declared(iterator: object, batch: DataBatch, side: str) -> list[DataDesc]:
+    try:
+        return descriptors(iterator, side)
+    except Exception:
+        if getattr(batch, side, None) and not descriptors(batch, side):
+            raise
+        return []  # The batch has no such arrays, or describes them itself.
+
+
+def _names(
+    descs: list[DataDesc], given: Sequence[object], side: str, first: int
+) -> tuple[Hashable, ...]:
+    if not (descs and given):
+        return tuple(range(first, first + len(given)))
+    if len(descs) != len(given):
+        raise ValueError(
+            f"provide_{side} names {[desc.name for desc in descs]}, but the batch holds "
+            f"{len(given)} {side} arrays. Have the iterator declare each array that it gives."
+        )
+    return tuple([desc.name for desc in descs])

@@ -6,6 +6,8 @@ import contextlib
 import inspect
 import itertools
 import sys
+import threading
+import weakref
 from typing import Any, Iterator
 
 from mxnet.image import ImageDetIter, ImageIter
@@ -14,18 +16,51 @@ from mxnet.module import BaseModule
 from mxnet.recordio import MXRecordIO
 from mxnet.rnn import BucketSentenceIter
 
+from ..fetch import forking
+
 _CURSORS = {
     NDArrayIter: "cursor",
     ImageIter: "cur",
     ImageDetIter: "cur",
     BucketSentenceIter: "curr_idx",
 }
+# By identity, since a user's class may define __eq__, or have no hash.
+_NOTES: dict[int, dict[object, Any]] = {}
 
 
-def kind_of(thing: object, package: str, name: str) -> bool:
-    """``isinstance`` for a class of a library that is never imported here."""
+def notes_on(thing: object) -> dict[object, Any]:
+    """What all adapters remember of a user's object, in a dict that lasts as long as the object."""
+    if id(thing) not in _NOTES:
+        try:
+            weakref.finalize(thing, _NOTES.pop, id(thing), None).atexit = False
+        except TypeError:
+            return {}
+    return _NOTES.setdefault(id(thing), {})
+
+
+def lock_on(thing: object) -> threading.RLock:
+    """The lock that an object's readers share. A fork gets a new lock, which no thread holds."""
+    return notes_on(thing).setdefault(forking.pid, threading.RLock())
+
+
+@contextlib.contextmanager
+def shadowed(thing: object, **attributes: object) -> Iterator[None]:
+    """Give an object these attributes for the length of a block."""
+    own = vars(thing)
+    before = {name: own[name] for name in attributes if name in own}
+    try:
+        own.update(attributes)
+        yield
+    finally:
+        for name in attributes:
+            own.pop(name, None)
+        own.update(before)
+
+
+def kind_of(thing: object, package: str, name: str | None = None) -> bool:
+    """``isinstance`` for a class, or else any class, of a library that is never imported here."""
     return any(
-        base.__name__ == name and base.__module__.partition(".")[0] == package
+        name in (None, base.__name__) and base.__module__.partition(".")[0] == package
         for base in type(thing).__mro__
     )
 
@@ -63,22 +98,18 @@ def held_by(iterator: Any, resized: bool = False) -> list[Any]:
     return queue
 
 
-def record_readers(dataset: Any) -> list[MXRecordIO]:
-    """MXNet's readers in a dataset. Threads that share one get each other's records."""
+def holds_record_reader(dataset: object) -> bool:
+    """Threads that share one of MXNet's record readers get each other's records."""
+
+    def members(thing: Any) -> Iterator[object]:
+        inside = thing if isinstance(thing, (list, tuple, dict)) else getattr(thing, "__dict__", ())
+        return itertools.islice(inside.values() if isinstance(inside, dict) else inside, 64)
+
     found, level = {id(dataset): dataset}, [dataset]
     for _ in range(6):
-        inside = {id(value): value for each in level for value in _first_members(each)}
-        level = [value for key, value in inside.items() if key not in found]
-        found.update(inside)
-    return [each for each in found.values() if isinstance(each, MXRecordIO)]
-
-
-def _first_members(thing: Any) -> list[Any]:
-    inside: Any = (
-        thing if isinstance(thing, (list, tuple, dict)) else getattr(thing, "__dict__", ())
-    )
-    values = inside.values() if isinstance(inside, dict) else inside
-    return list(itertools.islice(values, 64))
+        new = {id(each): each for old in level for each in members(old) if id(each) not in found}
+        found, level = {**found, **new}, list(new.values())
+    return any(isinstance(each, MXRecordIO) for each in found.values())
 
 
 def rolls_over(iterator: Any) -> bool:
@@ -97,6 +128,15 @@ def rows_in(iterator: Any) -> int | None:
     # ImageDetIter is left out: it skips the images whose boxes an augmenter has cropped away.
     count = {NDArrayIter: "num_data", ImageIter: "num_image"}.get(type(iterator))
     return getattr(iterator, count) if count else None
+
+
+def filler_in(iterator: Any, given: int) -> int:
+    """A stock iterator's filler, if the iterator has just ended a pass of ``given`` rows."""
+    rows = rows_in(iterator)
+    if not rows or iterator.last_batch_handle != "pad" or given % iterator.batch_size:
+        return 0
+    ended = iterator.getpad() if type(iterator) is NDArrayIter else not iterator._allow_read
+    return given - rows if ended and given - rows < iterator.batch_size else 0
 
 
 def iterates_apart(iterator: Any) -> bool:
@@ -122,40 +162,11 @@ def at_start(iterator: Any) -> bool:
     return False
 
 
-def cores_of(iterator: Any) -> list[MXDataIter]:
-    """The C++ iterator that this one is, or those whose batches it may hand on."""
+def cores_of(iterator: object) -> list[MXDataIter]:
+    """The C++ iterator that this iterator is, or those whose batches it may hand on."""
     size = getattr(iterator, "batch_size", None)
-    return [
-        each
-        for each in held_by(iterator)
-        if isinstance(each, MXDataIter) and size in (None, 0, each.batch_size)
-    ]
-
-
-@contextlib.contextmanager
-def noting_reads(cores: list[MXDataIter]) -> Iterator[list[MXDataIter]]:
-    """Gives a list, which ends up with those of the iterators that were read meanwhile."""
-    read: list[MXDataIter] = []
-    untouched = [core.first_batch is not None for core in cores]
-    for core in cores:
-        # next() sets this flag to False and reset() to True, so None shows any later call.
-        core._debug_at_begin = getattr(core, "_debug_at_begin", None) or None
-    yield read
-    for core, was in zip(cores, untouched):
-        if core._debug_at_begin is False or (was and core.first_batch is None):
-            read.append(core)
-
-
-@contextlib.contextmanager
-def ignoring_reset(cores: list[MXDataIter]) -> Iterator[None]:
-    """Shield iterators that stand at a pass's start, where one more reset would lose rows."""
-    try:
-        for core in cores:
-            core.reset = lambda: None
-        yield
-    finally:
-        for core in cores:
-            vars(core).pop("reset", None)
+    cores = [each for each in held_by(iterator) if isinstance(each, MXDataIter)]
+    return [core for core in cores if size in (None, 0, core.batch_size)]
 
 
 def called_by_fit() -> bool:
@@ -164,63 +175,3 @@ def called_by_fit() -> bool:
     while frame and frame.f_code.co_name == "__iter__":  # Ours, a subclass's or a wrapper's.
         frame = frame.f_back
     return bool(frame) and frame.f_code is BaseModule.fit.__code__
-
-
-class Watch:
-    """Sees what moves in a user's class when we read it. What has never moved doesn't count.
-
-    An adapter reads its first batch when it is made. If the user resets or reads the iterator
-    before that batch is served, the pass would repeat or lack rows, and the protocol has no way
-    to ask.
-    """
-
-    def __init__(self, iterator: Any) -> None:
-        self._attributes = getattr(iterator, "__dict__", {})
-        self._still = held_by(iterator)
-        #: The iterator, and those inside it that have been read along with it.
-        self.moving = [self._still.pop(0)]
-        self._cursors: list[int | None] = []
-        self._before: dict[str, Any] | None = None
-        #: The attributes that a pass's first read has changed, and their values after our last.
-        self._counters: list[str] = []
-        self._left_at: list[Any] = []
-
-    def before_pass(self) -> None:
-        self._cursors = list(map(cursor_of, self._still))
-        self._before = dict(self._attributes)
-
-    def after_read(self) -> bool:
-        """Note where the iterator stands. Returns whether ``moving`` may be news."""
-        before, self._before, count = self._before, None, len(self.moving)
-        if before is not None:
-            now = dict(self._attributes)
-            self._counters = [name for name in now if now[name] is not before.get(name)]
-        for place in reversed(range(len(self._still))):
-            cursor = self._cursors[place]
-            if cursor is None or cursor != cursor_of(self._still[place]):
-                self.moving.append(self._still.pop(place))
-                del self._cursors[place]
-        self._left_at = self._place()
-        return before is not None or count < len(self.moving)
-
-    def moved_since(self) -> bool:
-        return any(now is not then for now, then in zip(self._place(), self._left_at))
-
-    def _place(self) -> list[Any]:
-        place = list(map(self._attributes.get, self._counters))
-        # A thread in the class may move these, and the restart would lose rolled-over rows.
-        if len(self.moving) > 1 and not any(map(rolls_over, self.moving)):
-            place += map(cursor_of, self.moving)
-        return place
-
-
-class EpochsSet:
-    """Sees a call of ``set_epoch()``, which may come after an adapter has begun the pass."""
-
-    def __init__(self, *samplers: Any) -> None:
-        self._told = [
-            (each, getattr(each, "epoch", None)) for each in samplers if hasattr(each, "set_epoch")
-        ]
-
-    def changed(self) -> bool:
-        return any(getattr(each, "epoch", None) != epoch for each, epoch in self._told)

@@ -1,17 +1,21 @@
-"""Several sources as one."""
+"""Sources made of other sources: ``merge``, and MXNet's PrefetchingIter and ResizeIter."""
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 import itertools
-from typing import Any, Callable, Dict, Hashable, Iterator, Mapping, Sequence, Tuple
+from typing import Any, Callable, Hashable, Iterator, Mapping, Sequence
 
-from ..batch.record import Batch, refuse_unstacked
-from .base import Length, PassPlan, Source, Stated
+from mxnet.io import PrefetchingIter, ResizeIter
 
-Opener = Callable[[Any], Source]
-#: For each field, the number of its source and its name there.
-Origins = Dict[Hashable, Tuple[int, Hashable]]
+from ..batch.record import Batch, is_numeric, refuse_unstacked
+from .base import Description, Length, PassPlan, Source, Stated
+
+#: How the flags of the parts' descriptions combine.
+_FLAGS: dict[str, Callable[[Iterator[bool]], Any]] = {
+    **dict.fromkeys(["steady", "batch_major", "endless", "seeks"], all),
+    **dict.fromkeys(["continues", "background", "lockstep"], any),
+}
 
 
 def merge(*sources: Any, **generated: Callable[[int], Any]) -> Merged:
@@ -33,17 +37,12 @@ def merge(*sources: Any, **generated: Callable[[int], Any]) -> Merged:
     return Merged(sources, generated)
 
 
+@dataclasses.dataclass
 class Merged:
     """What :func:`merge` returns. Each adapter that wraps it opens the sources for itself."""
 
-    def __init__(
-        self, sources: Sequence[Any], generated: Mapping[str, Callable[[int], Any]]
-    ) -> None:
-        self._sources = sources
-        self._generated = generated
-
-    def _as_source(self, open_source: Opener) -> Source:
-        return MergedSource([open_source(source) for source in self._sources], self._generated)
+    sources: Sequence[object]
+    generated: Mapping[str, Callable[[int], Any]]
 
 
 class MergedSource(Source):
@@ -51,27 +50,48 @@ class MergedSource(Source):
         self,
         parts: Sequence[Source],
         generated: Mapping[str, Callable[[int], Any]],
-        renames: Sequence[Mapping[Hashable, Hashable]] = (),
+        stated: Stated | None,
     ) -> None:
-        traits = [part.traits for part in parts]
-        super().__init__(
-            "merge",
-            endless=all(each.endless for each in traits),
-            seeks=all(each.seeks for each in traits),
-            bucket_keys=traits[0].bucket_keys,
-            generated=frozenset(generated),
-        )
-        self._parts = parts
-        self._generated = generated
-        self._renames = renames or [{}] * len(parts)
-        #: The names in the parts' last batches, and what became of them.
+        self._parts, self._generated, self._stated = parts, generated, stated
+        self._renames: Sequence[Mapping[Hashable, Hashable]] = [{}] * len(parts)
+        #: The fields' names in each part's last batch, and the names that they have here.
         self._given: list[tuple[Hashable, ...]] = []
-        self._origins: Origins = {}
+        self._names: list[list[Hashable]] = []
 
-    def plan_pass(self) -> PassPlan:
-        plans = [part.plan_pass() for part in self._parts]
+    @property
+    def description(self) -> Description:
+        parts = [part.description for part in self._parts]
+        first, bucket = parts[0], parts[0].default_bucket
+        fields = [
+            (part, own, name)
+            for part, given, names in zip(parts, self._given, self._names)
+            for own, name in zip(given, names)
+        ]
+        saved = {f"source {n} {k}": v for n, p in enumerate(parts) for k, v in p.identity.items()}
+        if all("batch_size" in part.identity for part in parts):
+            saved["batch_size"] = None  # Each part states its batch size in its own terms.
+        lengths = [part.length for part in parts if part.length.batches is not None]
+        if bucket:
+            bucket = bucket[0], {new: bucket[1][own] for _, own, new in fields if own in bucket[1]}
+        return first._replace(
+            name="merge",
+            length=max(lengths, key=lambda each: each.last_rows is not None, default=Length()),
+            identity=saved,
+            batch_size=max(part.batch_size or 0 for part in parts) or None,
+            labels=frozenset(name for part, own, name in fields if own in part.labels),
+            generated=frozenset(self._generated).union(*(part.generated for part in parts)),
+            layouts={name: part.layouts[own] for part, own, name in fields if own in part.layouts},
+            default_bucket=bucket,
+            prefetch=max(part.prefetch for part in parts),
+            path=first.path if len({part.path for part in parts}) == 1 else "mixed",
+            reason="; ".join(part.reason for part in parts),
+            **{key: test(getattr(part, key) for part in parts) for key, test in _FLAGS.items()},
+        )
+
+    def plan(self) -> PassPlan:
+        plans = [part.plan() for part in self._parts]
         # Samplers with one seed pair rows only in the same epoch. A look at one of the loaders, or
-        # an error before the others had started, leaves that one ahead.
+        # an error before the others had started, leaves that loader's sampler ahead.
         seeded = [plan for plan in plans if plan.keys() == {"seed", "number"}]
         latest = dict(sorted((plan["seed"], plan["number"]) for plan in seeded))
         plans = [
@@ -79,20 +99,17 @@ class MergedSource(Source):
         ]
         return {"parts": plans} if any(plans) else {}
 
-    def check(self, plan: PassPlan, skip: int) -> None:
-        plans = plan.get("parts", [{}] * len(self._parts))
-        if len(plans) != len(self._parts):
-            raise ValueError(f"it is from {len(plans)} sources, not {len(self._parts)}.")
-        for part, own in zip(self._parts, plans):
-            part.check({**own}, skip)
-
-    def restore(self, plan: PassPlan) -> None:
-        for part, own in zip(self._parts, plan.get("parts", ())):
-            part.restore(own)
-
     def read(self, plan: PassPlan, skip: int) -> Iterator[Batch]:
         plans = plan.get("parts") or [{} for _ in self._parts]
-        readers = [part.read(own, skip) for part, own in zip(self._parts, plans)]
+        if len(plans) != len(self._parts):
+            raise ValueError(f"it is from {len(plans)} sources, not {len(self._parts)}.")
+        return self._in_step([part.read(own, skip) for part, own in zip(self._parts, plans)], skip)
+
+    def close(self) -> None:
+        for part in self._parts:
+            part.close()
+
+    def _in_step(self, readers: list[Iterator[Batch]], skip: int) -> Iterator[Batch]:
         for step in itertools.count(skip):
             found = [next(reader, None) for reader in readers]
             batches = [batch for batch in found if batch is not None]
@@ -104,59 +121,30 @@ class MergedSource(Source):
                     f"{self._title(short)} ended after {step} batches, but {self._title(long)} "
                     "has more. Give all sources the same rows and the same last_batch."
                 )
+            if [batch.names for batch in batches] != self._given:
+                self._name_fields(batches)
             if step == skip:
-                self.epochs()
-            yield self._combine(batches, step)
+                self._check_orders()
+                described = self.description
+            yield self._combine(batches, described, step)
 
-    def epochs(self) -> dict[str, int]:
-        """Also refuses like samplers in unlike epochs, which plan_pass() couldn't reach."""
-        found: dict[str, tuple[int, int]] = {}
+    def _check_orders(self) -> None:
+        """Refuse like samplers in unlike epochs, which lay too deep for ``plan`` to reach."""
+        seen: dict[str, tuple[int, int]] = {}
         for number, part in enumerate(self._parts):
-            for sampler, epoch in part.epochs().items():
-                other, theirs = found.setdefault(sampler, (number, epoch))
-                if theirs != epoch:
+            if (order := part.description.order) is not None:
+                other, theirs = seen.setdefault(order[0], (number, order[1]))
+                if theirs != order[1]:
                     raise ValueError(
                         f"{self._title(other)} is in its sampler's epoch {theirs} and "
-                        f"{self._title(number)} in epoch {epoch}, so their rows wouldn't pair. "
+                        f"{self._title(number)} in epoch {order[1]}, so their rows wouldn't pair. "
                         "Give each a new sampler of its own."
                     )
-        return {sampler: epoch for sampler, (_, epoch) in found.items()}
 
-    def length(self) -> Length:
-        known = [length for part in self._parts if (length := part.length()).batches is not None]
-        return max(known, key=lambda length: length.last_rows is not None, default=Length())
-
-    def identity(self) -> dict[str, Any]:
-        parts = [part.identity() for part in self._parts]
-        found = {f"source {n} {key}": own[key] for n, own in enumerate(parts) for key in own}
-        # Parts that state their batch size in their own terms may allow another.
-        own_sizes = all("batch_size" in own for own in parts)
-        return {**found, "batch_size": None} if own_sizes else found
-
-    def state_layouts(self, stated: Stated) -> None:
-        def renamed(renames: Mapping[Hashable, Hashable], key: Hashable, value: Any) -> str | None:
-            return stated(renames.get(key, key), value)
-
-        self.stated = stated
-        for part, renames in zip(self._parts, self._renames):
-            part.state_layouts(functools.partial(renamed, renames))
-
-    def disturbed(self) -> bool:
-        return any(part.disturbed() for part in self._parts)
-
-    def close(self) -> None:
-        for part in self._parts:
-            part.close()
-
-    def _combine(self, batches: list[Batch], step: int) -> Batch:
-        given = [batch.names for batch in batches]
-        if given != self._given:
-            self._origins, self._given = self._trace(batches), given
-        origins = self._origins
+    def _combine(self, batches: list[Batch], described: Description, step: int) -> Batch:
         counts = [
-            batch.rows
-            or self.count_rows([name for name in origins if origins[name][0] == n], batch.arrays)
-            for n, batch in enumerate(batches)
+            batch.rows or self._count_rows(batch, names, described)
+            for batch, names in zip(batches, self._names)
         ]
         for number, count in enumerate(counts):
             if count != counts[0]:
@@ -165,69 +153,102 @@ class MergedSource(Source):
                     f"{self._title(number)} has {count}. Give all sources the same batch size "
                     "and the same number of rows."
                 )
-        owned: Any = not self._generated and all(batch.owned is True for batch in batches)
-        if not owned:
-            owned = [batch.owns(field) for batch in batches for field in range(len(batch.names))]
-            owned += [False] * len(self._generated)
-        indices = [batch.index for batch in batches if batch.index is not None]
+        made = [function(counts[0]) for function in self._generated.values()]
+        owned = [batch.owns(field) for batch in batches for field in range(len(batch.names))]
         return Batch(
-            (*origins, *self._generated),
-            [value for batch in batches for value in batch.arrays]
-            + [function(counts[0]) for function in self._generated.values()],
+            tuple(itertools.chain(*self._names)),
+            [value for batch in batches for value in batch.arrays] + made,
             counts[0],
-            owned=owned,
+            owned=owned + [False] * len(made),
             bucket_key=batches[0].bucket_key,
-            index=indices[0] if indices else None,
+            index=next((batch.index for batch in batches if batch.index is not None), None),
         )
 
-    def _trace(self, batches: list[Batch]) -> Origins:
-        origins: Origins = {}
-        for number, batch in enumerate(batches):
-            for own in batch.names:
-                name = len(origins) if isinstance(own, int) else self._renames[number].get(own, own)
-                self._refuse_clash(name, origins, self._title(number))
-                origins[name] = number, own
-        for name in self._generated:
-            self._refuse_clash(name, origins, "a generated field")
-        if not self._origins:
-            for batch in batches:
-                refuse_unstacked(batch)
-            self._describe(origins)
-        return origins
+    def _count_rows(self, batch: Batch, names: list[Hashable], described: Description) -> int:
+        for name, value in zip(names, batch.arrays):
+            if is_numeric(value) and (axis := described.batch_axis(name, value, self._stated)) >= 0:
+                return int(value.shape[axis]) if hasattr(value, "shape") else len(value)
+        return 0
 
-    def _describe(self, origins: Origins) -> None:
-        parts = [part.traits for part in self._parts]
-        first = parts[0]
-        found = [(name, parts[number], own) for name, (number, own) in origins.items()]
-        if first.default_bucket:
-            key, shapes = first.default_bucket
-            widest = {name: shapes[own] for name, _, own in found if own in shapes}
-            self.learn(default_bucket=(key, widest))
-        size = max(part.batch_size or 0 for part in parts)
-        saved = max(part.saved_batch_size or part.batch_size or 0 for part in parts)
-        self.learn(
-            labels=frozenset(name for name, part, own in found if own in part.labels),
-            layouts={name: part.layouts[own] for name, part, own in found if own in part.layouts},
-            batch_size=size or None,
-            saved_batch_size=None if saved == size else saved,
-            total_rows=first.total_rows,
-            steady=all(part.steady for part in parts),
-            batch_major=all(part.batch_major for part in parts),
-            text=any(part.text for part in parts),
-            continues=any(part.continues for part in parts),
-            background=any(part.background for part in parts),
-            lockstep=any(part.lockstep for part in parts),
-            prefetch=max(each.prefetch for each in (self.traits, *parts)),
-            path=first.path if len({part.path for part in parts}) == 1 else "mixed",
-            reason="; ".join(part.reason for part in parts),
-        )
-
-    def _refuse_clash(self, name: Hashable, origins: Mapping[Hashable, Any], second: str) -> None:
-        if name in origins:
-            raise ValueError(
-                f"{self._title(origins[name][0])} and {second} both have the name {name!r}. Rename "
-                f"one, as in DataLoaderIter(source, {{'other': {name!r}}}, label_name=None)."
-            )
+    def _name_fields(self, batches: list[Batch]) -> None:
+        for batch in () if self._given else batches:
+            refuse_unstacked(batch)
+        given = [batch.names for batch in batches]
+        origins: dict[Hashable, int] = {}
+        for number, names in enumerate([*given, tuple(self._generated)]):
+            for own in names:
+                name = self._renames[number].get(own, own) if number < len(given) else own
+                name = len(origins) if isinstance(own, int) else name
+                if name in origins:
+                    raise ValueError(
+                        f"{self._title(origins[name])} and {self._title(number)} both have the "
+                        f"name {name!r}. Rename one, as in DataLoaderIter(source, {{'other': "
+                        f"{name!r}}}, label_name=None)."
+                    )
+                origins[name] = number
+        self._names = [[key for key in origins if origins[key] == n] for n in range(len(given) + 1)]
+        self._given = given
 
     def _title(self, number: int) -> str:
-        return f"source {number} ({self._parts[number].traits.name})"
+        if number == len(self._parts):
+            return "a generated field"
+        return f"source {number} ({self._parts[number].description.name})"
+
+
+class PrefetchedSource(MergedSource):
+    """``PrefetchingIter``: its iterators in step, under its names, read by our own thread.
+
+    Read from the outside, a PrefetchingIter drops ``bucket_key``, and hangs on an error.
+    """
+
+    def __init__(
+        self, outer: PrefetchingIter, open_source: Callable[..., Source], stated: Stated | None
+    ) -> None:
+        same: list[dict[Hashable, Hashable]] = [{}] * len(outer.iters)
+        sides = zip(outer.rename_data or same, outer.rename_label or same)
+        renames = [{**data, **label} for data, label in sides]
+
+        def renamed(new: Mapping[Hashable, Hashable]) -> Stated | None:
+            return stated and (lambda key, value: stated(new.get(key, key), value))
+
+        super().__init__(list(map(open_source, outer.iters, map(renamed, renames))), {}, stated)
+        self._outer, self._renames = outer, renames
+
+    @property
+    def description(self) -> Description:
+        merged = super().description
+        return merged._replace(name="PrefetchingIter", prefetch=max(1, merged.prefetch))
+
+    def read(self, plan: PassPlan, skip: int) -> Iterator[Batch]:
+        # Each of its threads reads one batch and then waits. A thread that met an error has ended.
+        for ready, thread in zip(self._outer.data_ready, self._outer.prefetch_threads):
+            while thread.is_alive() and not ready.wait(0.05):
+                pass
+        return super().read(plan, skip)
+
+
+class ResizedSource(Source):
+    """``ResizeIter``, read from the inside, since it hides where its iterator restarts."""
+
+    def __init__(self, outer: ResizeIter, inner: Source) -> None:
+        self._outer, self._inner = outer, inner
+        self._batches: Iterator[Batch] = iter(())
+
+    @property
+    def description(self) -> Description:
+        inner = self._inner.description._replace(length=Length(self._outer.size), identity={})
+        continues = inner.continues or not self._outer.reset_internal
+        return inner._replace(total_rows=None, endless=False, continues=continues, seeks=False)
+
+    def read(self, plan: PassPlan, skip: int) -> Iterator[Batch]:
+        if self._outer.reset_internal:
+            self._batches = iter(())
+        for _ in range(self._outer.size):
+            if (batch := next(self._batches, None)) is None:
+                self._batches = self._inner.read(self._inner.plan(), 0)
+                if (batch := next(self._batches, None)) is None:
+                    return
+            yield batch
+
+    def close(self) -> None:
+        self._inner.close()

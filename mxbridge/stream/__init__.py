@@ -1,6 +1,6 @@
 """From a source's batches to a consumer's: names, buckets, last batches, prefetch and position."""
 
-from .stats import Stats
-from .stream import Options, Stream
+from .fields import AdapterOptions
+from .stream import Stats, Stream
 
-__all__ = ["Options", "Stats", "Stream"]
+__all__ = ["AdapterOptions", "Stats", "Stream"]

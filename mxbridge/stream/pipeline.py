@@ -1,169 +1,173 @@
-"""The way of one batch from its source to the consumer, started at any place in a pass."""
+"""One pass from a source to its consumer, started at any place."""
 
 from __future__ import annotations
 
-import itertools
 import zlib
-from typing import Any, Hashable, Iterator, Tuple
+from collections import deque
+from typing import Iterator, Optional, Tuple, Union
 
 import numpy as np
 from mxnet.ndarray import NDArray
 
 from ..batch import arrays
 from ..batch.record import Batch
-from ..sources.base import Length, PassPlan, Source, check_order, too_short
-from .fields import Fields, stated_layouts
+from ..sources.base import Description, Length, PassPlan, Source, check_order, too_short
+from .fields import AdapterOptions, FieldPicker
 from .last_batch import LastBatch
-from .options import Options
 
-#: A pass, the source's batches to pass over, and then the consumer's batches to pass over.
+#: A pass, the source's batches to pass over, and the rows to pass over in the batch after those.
 Place = Tuple[PassPlan, int, int]
+#: A batch, the error that stands in a batch's place, or None for the end of the pass.
+Item = Optional[Union[Batch, Exception]]
 
 
 class Pipeline:
-    """Reads the first batch for its shapes, and keeps that pass open to be served first.
+    """What all passes share. The attributes that describe batches come from the very first batch.
 
-    Throwing the batch away would change a shuffle, corrupt a rollover and eat into a generator.
+    That batch is served too. Throwing it away would change a shuffle, corrupt a rollover and eat
+    into a generator.
     """
 
-    def __init__(self, source: Source, options: Options) -> None:
-        self.source = source
-        self._endless = options.num_batches is not None
-        if source.traits.endless and not self._endless:
-            raise ValueError(
-                f"this {source.traits.name} is endless, so an epoch would never end. Say how "
-                "long one is with num_batches."
-            )
-        if options.layout is not None:
-            source.state_layouts(stated_layouts(options))
-        plan = source.plan_pass()
-        raws = source.read(plan, 0)
-        raw = next(raws, None)
-        if raw is None:
-            raise self._empty()
-        self.fields, samples = Fields(source.traits, raw, options), raw.rows
-        batches = self._prepare(itertools.chain(iter([raw]), raws), plan, 0)
-        first = next(batches, None)
-        if first is None:
-            raise self._empty()
-        # A batchify_fn may make any number of rows from the samples it is given.
-        declared = source.traits.batch_size if samples in (0, first.rows) else None
-        self._counts_rows = declared is not None or not samples
-        size = max(int(declared or 0), first.rows)
-        self.last_batch = LastBatch(source.traits, size, self.fields.axes, options)
-        if options.for_module:
-            self.dtypes = [np.dtype(array.dtype) for array in first.arrays]
-            self.fields.keep_types(self.dtypes)
-        self.shapes = [
-            arrays.with_length(self.fields.widest.get(name, own), axis, self.last_batch.size)
-            for name, own, axis in zip(first.names, first.shapes, self.fields.axes)
-        ]
-        self.first_plan = plan
-        self._opening: tuple[list[Batch], Iterator[Batch]] | None = [first], batches
+    fields: FieldPicker
+    last_batch: LastBatch
 
-    def forget_opening(self) -> None:
-        """From now on, a pass can't be served from what the constructor began."""
-        self._opening = None
+    def __init__(self, source: Source, options: AdapterOptions) -> None:
+        self.source, self.options = source, options
+        self.started = False
 
-    def run(self, place: Place) -> Iterator[Batch]:
-        """Batches from ``place`` to the pass's end; under ``num_batches``, pass after pass."""
-        plan, offset, skip = place
-        while True:
-            before, batches = self._pass(plan, offset)
-            batches = self.last_batch.apply(batches, before, self.source.length)
-            if (first := next(itertools.islice(batches, skip, None), None)) is not None:
-                yield first
-                del first
-                yield from batches
-            elif not offset and not skip:
-                raise self._empty()
-            if not self._endless:
-                return
-            plan, offset, skip = self.source.plan_pass(), 0, 0
-
-    def count(self) -> int | None:
-        """The batches in the current pass, if the source says enough."""
-        length = self.source.length()
-        return self.last_batch.count(length if self._counts_rows else Length(length.batches))
-
-    def _pass(self, plan: PassPlan, offset: int) -> tuple[Batch | None, Iterator[Batch]]:
-        """The batch before ``offset`` if it was read, and those from there on."""
-        source, traits = self.source, self.source.traits
-        # A source with nothing to restore is best replayed from the pass that is open already.
-        reusable = plan is self.first_plan or plan.keys() <= {"checksum"}
-        if self._opening is not None and reusable and not (offset and traits.seeks):
-            if not traits.seeks:
-                check_order(traits.name, plan, offset, self.first_plan["checksum"])
-            return self._replay(self._reopen(*self._opening), offset)
-        self.forget_opening()
-        if not traits.seeks:
-            return self._replay(self._prepare(source.read(plan, 0), plan, 0, offset), offset)
-        batches = self._prepare(source.read(plan, offset), plan, offset)
-        if not offset or (first := next(batches, None)) is None:
-            return None, batches
-        if not self.last_batch.borrows_filler(first.rows):
-            return None, itertools.chain(iter([first]), batches)
-        # An unbroken pass would fill this batch from the one before.
-        source.restore(plan)
-        batches = self._prepare(source.read(plan, offset - 1), plan, offset - 1)
-        return self._replay(batches, offset)
-
-    def _reopen(self, begun: list[Batch], rest: Iterator[Batch]) -> Iterator[Batch]:
-        number = 0
-        while number < len(begun):
-            yield begun[number]
-            number += 1
-        for batch in rest:
-            if self._opening is None:
-                begun.clear()
-            else:
-                begun.append(batch)
-            yield batch
-
-    def _replay(
-        self, batches: Iterator[Batch], offset: int
-    ) -> tuple[Batch | None, Iterator[Batch]]:
-        if not offset:
-            return None, batches
-        self.forget_opening()
-        before = next((batch for batch in batches if batch.after[1] >= offset), None)
-        # A source that goes on from pass to pass has passes of several lengths.
-        if before is None and not self.source.traits.continues:
-            raise too_short(self.source.traits.name, offset)
-        return before, batches
-
-    def _prepare(
-        self, raws: Iterator[Batch], plan: PassPlan, offset: int, replayed: int = 0
-    ) -> Iterator[Batch]:
-        unchecked = not self.source.traits.seeks
-        for raw in raws:
-            offset += 1
-            batch = self.fields.prepare(raw)
-            if batch.rows:
-                if unchecked:
-                    check_order(
-                        self.source.traits.name,
-                        plan,
-                        replayed,
-                        _checksum(batch, self.fields.generated),
-                    )
-                    unchecked = False
-                batch.after = plan, offset, 0
-                yield batch
-
-    def _empty(self) -> ValueError:
-        return ValueError(
-            f"this {self.source.traits.name} is empty: a pass over it gave no batch. Check that it "
-            "has data, that last_batch doesn't drop its only batch, and that it starts again for "
-            "each pass, which a spent generator can't."
+    @property
+    def description(self) -> Description:
+        """The source's description, with what ``num_samples`` adds."""
+        source, rows = self.source.description, self.options.num_samples
+        if rows is None:
+            return source
+        return source._replace(
+            length=Length.of(rows, self.last_batch.size) if self.started else Length(),
+            identity={**source.identity, "num_samples": rows},
+            total_rows=None,
+            endless=False,
+            seeks=False,
         )
 
+    def prepared(self, plan: PassPlan, skip: int) -> Iterator[Batch]:
+        """The source's batches that have rows, with the wanted fields as NDArrays."""
+        wanted, given = self.options.num_samples, 0
+        for offset, batch in enumerate(self.source.read(plan, skip), skip + 1):
+            if self.started:
+                self.fields.prepare(batch)
+            else:
+                self._learn(batch)
+            batch.offset, given = offset, given + batch.rows
+            if wanted and given >= wanted:
+                if given - batch.rows >= wanted:
+                    raise self._miscounted("a whole batch beyond that")
+                yield self.last_batch.joined([(batch, 0, wanted - given + batch.rows)])
+                if self.source.description.endless:
+                    return
+            elif batch.rows:
+                yield batch
+        if wanted and given < wanted:
+            raise self._miscounted(f"only {given} rows")
 
-def _checksum(batch: Batch, ignored: set[Hashable]) -> int:
-    total = 0
-    for name, array in zip(batch.names, batch.arrays):
-        if name in ignored or not isinstance(array, NDArray):
-            continue
-        values: Any = arrays.csr_parts(array)[1] if arrays.is_csr(array) else arrays.as_numpy(array)
-        total = zlib.crc32(values.reshape(-1)[:4096], total)
-    return total
+    def _miscounted(self, found: str) -> ValueError:
+        return ValueError(
+            f"num_samples is {self.options.num_samples}, but this {self.description.name} gave "
+            f"{found}. Pass the number of rows in one pass; for shorter passes use num_batches."
+        )
+
+    def _learn(self, first: Batch) -> None:
+        source, samples = self.description, first.rows
+        fields = self.fields = FieldPicker(source, first, self.options)
+        fields.prepare(first)
+        if not first.rows:
+            return
+        #: A batchify_fn may make any number of rows from the samples that it is given.
+        self.counts_rows = samples in (0, first.rows)
+        size = max(first.rows, int(source.batch_size or 0) * self.counts_rows)
+        self.last_batch = LastBatch(source, size, fields.axes, self.options)
+        if self.options.for_module:
+            self.dtypes = [np.dtype(array.dtype) for array in first.arrays]
+            fields.keep_types(self.dtypes)
+        widest = fields.default_bucket[1] if fields.default_bucket else {}
+        #: The shapes of a full batch, in the largest bucket.
+        self.shapes = [
+            arrays.with_length(widest.get(name, own), axis, self.last_batch.size)
+            for name, own, axis in zip(first.names, first.shapes, fields.axes)
+        ]
+        self.started = True
+
+
+class Pass:
+    """The rest of one pass over the source, with a view of the batches ahead."""
+
+    def __init__(self, pipeline: Pipeline, plan: PassPlan, offset: int) -> None:
+        self._pipeline, self.description = pipeline, pipeline.description
+        self.place: Place = plan, offset * self.description.seeks, 0
+        self.batches = pipeline.prepared(plan, self.place[1])
+        self._ahead: deque[Item] = deque()
+        #: The batch before those ahead, where its rows may be needed as filler.
+        self.before: Batch | None = None
+
+    def look(self, distance: int) -> Item:
+        """The source's batch that many behind the next one, or whatever ends the pass first."""
+        ahead = self._ahead
+        while len(ahead) <= distance:
+            if ahead and type(ahead[-1]) is not Batch:
+                return ahead[-1]
+            try:
+                ahead.append(next(self.batches, None))
+            except Exception as error:
+                # Without this frame, the traceback doesn't hold the stream in a cycle.
+                trace = error.__traceback__
+                ahead.append(error.with_traceback(trace and trace.tb_next))
+        return ahead[distance]
+
+    def next_item(self) -> Item:
+        """What the consumer gets next. Only ``move_past`` consumes a batch."""
+        item = self.look(0)
+        return self._pipeline.last_batch.shape(item, self) if type(item) is Batch else item
+
+    def move_past(self, batch: Batch) -> Place:
+        ahead = self._ahead
+        while ahead and type(ahead[0]) is Batch and ahead[0].offset <= batch.offset:
+            ahead.popleft()
+        self.place = self.place[0], batch.offset, batch.cut
+        return self.place
+
+    def skip_to(self, place: Place) -> None:
+        """Read up to a place, and check on the way that the pass begins as it did before."""
+        (plan, offset, cut), name = place, self.description.name
+        if not self.description.seeks and isinstance(first := self.look(0), Batch):
+            check_order(name, plan, offset or cut, self._checksum(first))
+        while self.place[1] < offset and isinstance(item := self.look(0), Batch):
+            self.before = item
+            self.move_past(item)
+        # A source that goes on from pass to pass has passes of several lengths.
+        ended = self.place[1] < offset and self.look(0) is None
+        if ended and not self._pipeline.description.continues:
+            raise too_short(name, offset)
+        self.place = place
+
+    def _checksum(self, batch: Batch) -> int:
+        total = 0
+        for name, array in zip(batch.names, batch.arrays):
+            if name not in self._pipeline.fields.generated and isinstance(array, NDArray):
+                values = arrays.csr_parts(array)[1] if arrays.is_csr(array) else array
+                total = zlib.crc32(arrays.as_numpy(values).reshape(-1)[:4096].data, total)
+        return total
+
+
+def open_pass(pipeline: Pipeline, place: Place, begun: Pass | None = None) -> Pass:
+    """The pass that goes on from ``place``.
+
+    :param begun: A pass that has delivered nothing yet. A generator has no other pass to replay.
+    """
+    plan, offset, _ = place
+    # A plan with nothing but a checksum has nothing to restore.
+    reusable = begun and not begun.description.seeks and plan.keys() <= {"checksum"}
+    current = begun if begun and reusable else Pass(pipeline, plan, offset)
+    first = current.look(0)
+    if current.place[1] and isinstance(first, Batch) and pipeline.last_batch.borrows(first.rows):
+        current = Pass(pipeline, plan, offset - 1)  # As an unbroken pass would have that batch.
+    current.skip_to(place)
+    return current

@@ -11,65 +11,76 @@ import functools
 import itertools
 import queue
 import threading
-import weakref
 from typing import Callable, Iterator
 
 import mxnet as mx
 
 from ..batch.record import Batch
-from ..fetch.forking import loading_lock
+from ..fetch import forking
 
 #: Seconds that a new pass waits for the batch being read. It is the default of Gluon's timeout.
 PATIENCE = 120
 
 
 class Prefetcher:
-    """One thread for all passes, since new ones would spread batches over more malloc arenas."""
+    """One thread for all passes, since new threads would spread batches over more malloc arenas."""
 
     def __init__(self) -> None:
+        #: The process that the thread belongs to.
+        self.pid = forking.pid
+        self.job: ReadAhead | None = None
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self.job: Job | None = None
-        self._thread = threading.Thread(
-            target=_serve, args=(self._tasks,), name="mxbridge-prefetch", daemon=True
-        )
-        weakref.finalize(self, self._tasks.put, None)
-        self._thread.start()
+        self._thread: threading.Thread | None = None
+
+    @property
+    def started(self) -> bool:
+        return self._thread is not None
 
     def read(self, batches: Iterator[Batch], depth: int) -> Iterator[Batch]:
         """The same batches and the same error, in order, with at most ``depth`` read early."""
-        self.job = Job(batches, depth)
+        if self._thread is None:
+            thread = threading.Thread(None, _serve, "mxbridge-prefetch", [self._tasks], daemon=True)
+            thread.start()
+            self._thread = thread
+        self.job = ReadAhead(batches, depth)
         self._tasks.put(self.job.run)
         return self.job
 
-    def halt(self) -> None:
-        """Wait for the batch that is being read, after which the source is left alone."""
-        if (job := self.job) is None:
-            return
-        job.stop()
-        idle: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._tasks.put(functools.partial(idle.put, None))
-        try:
-            if not job.done:
-                idle.get(timeout=PATIENCE)
-        except queue.Empty:
-            raise TimeoutError(
-                f"the source has been busy with one batch for {PATIENCE} s, so a new pass can't "
-                "start. If it is that slow, try again; if it is stuck, debug it with prefetch=0."
-            ) from None
-        self.job = None
-
-    def stop(self) -> None:
+    def interrupt(self) -> bool:
+        """Ask the thread to read no more of this pass. Return whether it may still be reading."""
         if (job := self.job) is not None:
             job.stop()
+        return job is not None and not job.done
+
+    def halt(self) -> None:
+        """Wait for the batch that is being read, after which the source is left alone."""
+        if self.interrupt():
+            idle: queue.SimpleQueue[None] = queue.SimpleQueue()
+            self._tasks.put(functools.partial(idle.put, None))
+            try:
+                idle.get(timeout=PATIENCE)
+            except queue.Empty:
+                raise TimeoutError(
+                    f"the source has been busy with one batch for {PATIENCE} s, so a new pass "
+                    "can't start. If it is that slow, try again; if it is stuck, debug it with "
+                    "prefetch=0."
+                ) from None
+        self.job = None
+
+    def end(self, close_source: Callable[[], None], patience: float) -> None:
+        """End the thread and close the source, unless both belong to another process."""
+        if forking.pid != self.pid:
+            return
+        self.interrupt()
         self.job = None
         self._tasks.put(None)
+        if self._thread and self._thread is not threading.current_thread():
+            close_source()  # This frees a thread that is waiting for a worker.
+            self._thread.join(patience)
+        close_source()
 
-    def join(self, timeout: float) -> None:
-        if threading.current_thread() is not self._thread:
-            self._thread.join(timeout)
 
-
-class Job:
+class ReadAhead:
     def __init__(self, batches: Iterator[Batch], depth: int) -> None:
         self.done = False
         self._batches, self._depth = batches, depth
@@ -81,7 +92,7 @@ class Job:
         self._np_mode = mx.util.is_np_shape(), mx.util.is_np_array()
         self._ctx = mx.Context(mx.current_context())
 
-    def __iter__(self) -> Job:
+    def __iter__(self) -> ReadAhead:
         return self
 
     def __next__(self) -> Batch:
@@ -117,7 +128,7 @@ class Job:
             self._ready.put(StopIteration() if type(error) is StopIteration else error)
 
     def _load(self) -> Batch:
-        with loading_lock():
+        with forking.loading_lock():
             batch = next(self._batches)
             for array in batch.arrays:
                 if isinstance(array, mx.nd.NDArray):

@@ -3,114 +3,112 @@
 from __future__ import annotations
 
 import bisect
-from typing import Any, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, Hashable, Sequence
 
 import numpy as np
 
 from ..batch import host
+from ..batch.arrays import with_length
 from ..batch.casting import to_numpy
-from ..batch.record import Samples
+from ..batch.record import Samples, Shape
 from ..checks import whole
+
+if TYPE_CHECKING:
+    from .fields import AdapterOptions
 
 
 class Buckets:
+    """:param fields: Each field's name, layout, pad value, and value in the first batch."""
+
     def __init__(
         self,
-        keys: Any,
-        names: Sequence[Hashable],
-        layouts: Sequence[str | None],
-        first: Sequence[Any],
-        pad_values: Sequence[Any],
+        keys: Sequence[int],
+        fields: Sequence[tuple[Hashable, str | None, float | None, object]],
         batch_major: bool,
-        casts: bool,
-        shared_layout: bool,
+        options: AdapterOptions,
     ) -> None:
         keys = list(keys) if hasattr(keys, "__iter__") else []
         if not keys:
             raise ValueError("bucket_keys must list the buckets' widths, as in [10, 20, 40].")
         self.keys = sorted({whole("each of bucket_keys", key, 1, ValueError) for key in keys})
-        self._names = list(names)
-        self._pad_values = pad_values
-        self._batch_major = batch_major
-        #: The fields get another type later, so that theirs needn't hold the pad value.
-        self._casts = casts
-        self._axes = [_axes(layout) for layout in layouts]
-
+        self._names, layouts, self._pad_values, first = zip(*fields)
+        self._batch_major, self._casts = batch_major, options.dtype is not None
+        self._axes = list(map(_axes, layouts))
         # Without a layout of its own, a field is a sequence if its lengths are the first field's.
-        self._guessed = [shared_layout or layout is None for layout in layouts]
-        samples = [self._samples(field, value) for field, value in enumerate(first)]
-        lengths = [self._lengths(field, rows) for field, rows in enumerate(samples)]
+        self._guessed = [isinstance(options.layout, str) or own is None for own in layouts]
+        self._ragged = [isinstance(value, Samples) for value in first]
+        samples, lengths = self._measure(first)
+        self._row_shapes = [np.shape(rows[0]) for rows in samples]
         self.sequences = [
             field
-            for field, (layout, value) in enumerate(zip(layouts, first))
+            for field, layout in enumerate(layouts)
             if lengths[field]
-            and (layout is None or "T" in layout)
-            and (not self._guessed[field] or _alike(value, lengths[field], lengths[0]))
+            and "T" in (layout or "T")
+            and (not self._guessed[field] or self._ragged[field] or lengths[field] == lengths[0])
         ]
-        if 0 not in self.sequences:
-            raise ValueError(
-                f"buckets need sequences in the first field, but {names[0]!r} has no time axis. "
-                "Put the sequences first, and mark their axis with T in layout."
-            )
         self.widest = {
-            names[field]: self._shape(field, samples[field], self.keys[-1])
+            self._names[field]: self._shape(field, samples[field], self.keys[-1])
             for field in self.sequences
         }
-        self._ragged = {field for field, value in enumerate(first) if isinstance(value, Samples)}
-        self._row_shapes = [getattr(rows[0], "shape", ()) for rows in samples]
+        if 0 not in self.sequences:
+            raise ValueError(
+                f"buckets need sequences in the first field, but {self._names[0]!r} has no time "
+                "axis. Put the sequences first, and mark their axis with T in layout."
+            )
+        if options.length_name in self._names:
+            raise ValueError(f"length_name {options.length_name!r} is taken: pick another.")
+        if options.length_name is not None and not batch_major:
+            raise ValueError(
+                "length_name needs the samples as they are, but this source has padded them "
+                "already. Use a Gluon loader without a batchify_fn, or have the source give the "
+                "lengths, as GluonNLP's Pad(ret_length=True) does."
+            )
 
     def pad(self, values: list[Any]) -> tuple[list[Any], int, np.ndarray]:
         """The padded fields, their bucket's key, and the lengths that the first field had."""
-        samples = [self._samples(field, value) for field, value in enumerate(values)]
-        lengths = {field: self._lengths(field, samples[field]) for field in self.sequences}
-        for field, rows in enumerate(samples):
-            if self._guessed[field] and not self._as_guessed(field, values[field], rows, lengths):
+        samples, lengths = self._measure(values)
+        for field, (name, value) in enumerate(zip(self._names, values)):
+            ragged = isinstance(value, Samples)
+            if field in self.sequences:
+                as_guessed = ragged or self._ragged[field] or lengths[field] == lengths[0]
+            else:
+                as_guessed = not ragged and np.shape(samples[field][0]) == self._row_shapes[field]
+            if self._guessed[field] and not as_guessed:
                 raise ValueError(
-                    f"the first batch didn't show if {self._names[field]!r} is a sequence. Say "
-                    f"so with layout={{{self._names[field]!r}: 'NT'}}, or 'NC' if it is not."
+                    f"the first batch didn't show if {name!r} is a sequence. Say so with "
+                    f"layout={{{name!r}: 'NT'}}, or 'NC' if it is not."
                 )
-        longest = max(max(each) for each in lengths.values())
+        longest = max(max(lengths[field]) for field in self.sequences)
         if longest > self.keys[-1]:
             raise ValueError(
                 f"a sequence has length {longest}, but the largest bucket is {self.keys[-1]}. Add "
                 "a larger bucket, or give the sampler each sample's longest field as its length."
             )
         key = self.keys[bisect.bisect_left(self.keys, longest)]
-        padded = list(values)
         for field in self.sequences:
-            padded[field] = self._stack(field, samples[field], lengths[field], key)
-        return padded, key, np.array(lengths[0], np.int32)
+            values[field] = self._stack(field, samples[field], lengths[field], key)
+        return values, key, np.array(lengths[0], np.int32)
 
-    def _as_guessed(self, field: int, value: Any, rows: Any, lengths: dict[int, list[int]]) -> bool:
-        if field in lengths:
-            return _alike(value, lengths[field], lengths[0]) or field in self._ragged
-        return not isinstance(value, Samples) and np.shape(rows[0]) == self._row_shapes[field]
+    def _measure(self, values: Sequence[object]) -> tuple[list[Any], list[list[int]]]:
+        """Each field's samples, and their lengths if the samples have a time axis."""
+        samples, lengths = [], []
+        for name, value, (axis, time) in zip(self._names, values, self._axes):
+            if isinstance(value, Samples):
+                rows: Any = [to_numpy(name, sample) for sample in value]
+            else:
+                rows = to_numpy(name, value)
+                rows = rows if self._batch_major or rows.ndim < 2 else np.moveaxis(rows, axis, 0)
+            samples.append(rows)
+            lengths.append([row.shape[time] for row in rows] if np.ndim(rows[0]) > time else [])
+        return samples, lengths
 
-    def _samples(self, field: int, value: Any) -> Any:
-        """A field's samples, one after the other along axis 0."""
-        name = self._names[field]
-        if isinstance(value, Samples):
-            return [to_numpy(name, sample) for sample in value]
-        array = to_numpy(name, value)
-        batch_axis = 0 if self._batch_major or array.ndim < 2 else self._axes[field][0]
-        return np.moveaxis(array, batch_axis, 0)
-
-    def _lengths(self, field: int, rows: Any) -> list[int]:
-        axis = self._time_in_sample(field)
-        return [row.shape[axis] for row in rows] if np.ndim(rows[0]) > axis else []
-
-    def _time_in_sample(self, field: int) -> int:
-        batch_axis, time_axis = self._axes[field]
-        return time_axis - (batch_axis < time_axis)
-
-    def _shape(self, field: int, rows: Any, width: int) -> tuple[int, ...]:
-        shape = list(rows[0].shape)
-        shape[self._time_in_sample(field)] = width
-        shape.insert(self._axes[field][0], len(rows))
-        return tuple(shape)
+    def _shape(self, field: int, rows: Sequence[np.ndarray], width: int) -> Shape:
+        axis, time = self._axes[field]
+        sample = with_length(rows[0].shape, time, width)
+        return (*sample[:axis], len(rows), *sample[axis:])
 
     def _stack(self, field: int, rows: Any, lengths: list[int], width: int) -> np.ndarray:
-        name, value = self._names[field], self._pad_values[field]
+        name, value, (axis, time) = self._names[field], self._pad_values[field], self._axes[field]
         if value is None and not self._batch_major and max(lengths) < width:
             raise ValueError(
                 f"field {name!r} is {max(lengths)} wide and its bucket {width}. Pass pad_value, "
@@ -119,7 +117,7 @@ class Buckets:
         # An empty list has no type of its own.
         dtype = np.result_type(*({row.dtype for row in rows if row.size} or {rows[0].dtype}))
         if dtype.kind not in "biuf":
-            return np.asarray(max(rows, key=len))  # The conversion says what is wrong with it.
+            return np.asarray(max(rows, key=len))  # The cast will say what is wrong with it.
         filler = np.array(value or 0)
         if dtype.kind != "f" and filler.astype(dtype) != filler:
             if not self._casts:
@@ -130,8 +128,7 @@ class Buckets:
             dtype = np.result_type(dtype, filler.dtype)
         out = host.empty(self._shape(field, rows, width), dtype)
         out[...] = filler
-        time = self._time_in_sample(field)
-        for row, length, target in zip(rows, lengths, np.moveaxis(out, self._axes[field][0], 0)):
+        for row, length, target in zip(rows, lengths, np.moveaxis(out, axis, 0)):
             target = target[(*[slice(None)] * time, slice(length))]
             if target.shape != row.shape:
                 raise ValueError(
@@ -143,10 +140,7 @@ class Buckets:
 
 
 def _axes(layout: str | None) -> tuple[int, int]:
-    """The batch axis and the time axis."""
-    batch_axis = max(0, (layout or "N").find("N"))
-    return batch_axis, layout.find("T") if layout and "T" in layout else int(not batch_axis)
-
-
-def _alike(value: Any, lengths: list[int], first: list[int]) -> bool:
-    return isinstance(value, Samples) or lengths == first
+    """The batch axis in a batch, and the time axis in a sample."""
+    axis = max(0, (layout or "N").find("N"))
+    time = layout.find("T") if layout and "T" in layout else int(not axis)
+    return axis, time - (axis < time)

@@ -41,11 +41,9 @@ def samples(*items):
         (lambda: [(X, Y[:3])], ValueError, r"same number of rows.*has 4.*has 3"),
         (lambda: [(X[0], Y[0])], ValueError, "not single samples"),
         (lambda: [(X[:, :0], Y)], ValueError, "hold no values"),
-        (lambda: [(X, list("abcd"))], TypeError, "holds strings.*Encode"),
-        (lambda: [(X, np.array(list("abcd"), object))], TypeError, "holds strings"),
+        (lambda: [(list("abcd"), list("abcd"))], TypeError, "holds strings.*Encode"),
         (lambda: [(X, None)], (TypeError, ValueError), "NoneType"),
         (lambda: [(X * 1j, Y)], TypeError, "complex"),
-        (lambda: samples("a", "b"), TypeError, "holds strings"),
         (lambda: samples([1], [1, 2]), ValueError, r"ragged.*\(1,\) to \(2,\).*BucketSampler"),
         (lambda: samples(np.ones((2, 1)), np.ones((2, 3))), ValueError, "ragged"),
         (lambda: samples(mx.nd.ones(1), mx.nd.ones(3)), ValueError, "ragged"),
@@ -64,7 +62,7 @@ def samples(*items):
 )
 def test_bad_sources(adapt, source, error, message):
     with pytest.raises(error, match=message):
-        adapt(source())
+        adapt(source()).peek()
 
 
 @adapters
@@ -86,7 +84,7 @@ def test_bad_sources(adapt, source, error, message):
 )
 def test_bad_options(adapt, options, message):
     with pytest.raises(ValueError, match=message):
-        adapt([(X, Y)], **options)
+        adapt([(X, Y)], **options).peek()
 
 
 @pytest.mark.parametrize(
@@ -112,7 +110,15 @@ def test_bad_options(adapt, options, message):
 )
 def test_bad_names_and_types(source, options, message):
     with pytest.raises(ValueError, match=message):
-        DataLoaderIter(source, **options)
+        DataLoaderIter(source, **options).peek()
+
+
+@pytest.mark.parametrize(
+    "source", [[(X, list("abcd"))], [(X, np.array(list("abcd"), object))], samples("a", "b")]
+)
+def test_module_takes_no_strings(source):
+    with pytest.raises(TypeError, match=r"holds strings.*Encode"):
+        DataLoaderIter(source).peek()
 
 
 INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
@@ -136,7 +142,7 @@ def test_an_integer_arrives_unchanged_or_not_at_all(source, target, power, offse
         assert batch.data[0].asnumpy().item() == value
     else:
         with pytest.raises(ValueError, match=f"holds {value}, which {target} would change"):
-            DataLoaderIter([np.array([value], source)], label_name=None, dtype=target)
+            next(DataLoaderIter([np.array([value], source)], label_name=None, dtype=target))
 
 
 @adapters
@@ -192,7 +198,7 @@ def test_an_iterator_that_would_mispair_labels_is_refused(tmp_path):
 
 def test_padding_cannot_pass_the_size_of_an_array():
     with pytest.raises(ValueError, match=r"fewer than 2\^31"):
-        DataLoaderIter(DataLoader(np.zeros((2, 2**16), "uint8"), 2**15), "data", None, None)
+        DataLoaderIter(DataLoader(np.zeros((2, 2**16), "uint8"), 2**15), "data", None, None).peek()
 
 
 def test_a_data_iter_must_give_data_batches():
@@ -201,4 +207,4 @@ def test_a_data_iter_must_give_data_batches():
             return np.ones((2, 3)), np.ones(2)
 
     with pytest.raises(TypeError, match="must give DataBatch objects"):
-        DataIterLoader(Pairs())
+        DataIterLoader(Pairs()).peek()

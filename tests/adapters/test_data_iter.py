@@ -60,7 +60,7 @@ def test_each_row_comes_once(rows, size, last_batch, ordinary):
     expected = cut(range(rows - rows % size if last_batch == "discard" else rows), size)
     if not expected:
         with pytest.raises(ValueError, match="empty"):
-            DataLoaderIter(loader, last_batch=last_batch)
+            DataLoaderIter(loader, last_batch=last_batch).peek()
         return
     it = DataLoaderIter(loader, last_batch=last_batch)
     assert len(it) == len(expected)

@@ -408,7 +408,7 @@ def test_a_round_trip_keeps_the_layout():
 
 def test_nested_loops_over_one_loader_are_refused():
     loader = DataIterLoader(in_memory(None, 10, 4))
-    with pytest.raises(RuntimeError, match="two loaders"):
+    with pytest.raises(RuntimeError, match="middle of a pass"):
         list(zip(loader, loader))
     assert rows_of(loader) == list(range(10))
 
@@ -418,7 +418,7 @@ def test_another_reader_in_mid_pass_is_an_error(make, tmp_path):
     iterator = make(tmp_path, 20, 2)
     loader = DataIterLoader(iterator)
     for other in iterator, DataLoaderIter(loader):
-        with pytest.raises(RuntimeError, match=r"middle of a pass|new pass"):
+        with pytest.raises(RuntimeError, match="middle of a pass"):
             for _ in loader:
                 list(other)
     assert rows_of(loader) == list(range(20))
@@ -433,7 +433,7 @@ def test_a_class_that_hides_a_cpp_iterator_is_told_what_it_lacks(tmp_path):
             return iter(self.inner)
 
     with pytest.raises(TypeError, match="Give the class provide_data"):
-        DataIterLoader(Plain())
+        DataIterLoader(Plain()).peek()
 
 
 def test_nested_fields_have_the_names_of_the_release():

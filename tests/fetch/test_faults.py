@@ -159,6 +159,7 @@ def test_abandoned_passes_and_kept_batches_hold_nothing(prefetch):
     gc.collect()
     others = set(multiprocessing.active_children())
     with DataIterLoader(DataLoader(Rows(20), 2, num_workers=2), prefetch=prefetch) as loader:
+        loader.peek()
         workers = set(multiprocessing.active_children()) - others
         processes = [psutil.Process(), *(psutil.Process(worker.pid) for worker in workers)]
         list(loader)
@@ -174,6 +175,7 @@ def test_abandoned_passes_and_kept_batches_hold_nothing(prefetch):
 def test_dropping_the_adapter_ends_its_workers():
     others = set(multiprocessing.active_children())
     it = DataLoaderIter(DataLoader(Rows(20), 2, num_workers=2))
+    it.peek()
     assert len(set(multiprocessing.active_children()) - others) == 2 + IDLE
     del it
     assert not set(multiprocessing.active_children()) - others
@@ -307,7 +309,9 @@ def test_a_large_task_behind_a_stuck_worker_does_not_outlast_the_timeout():
 
     batches = [np.zeros(100_000, "int64")] * 4
     with pytest.raises(TimeoutError, match=r"within 0\.2 s"):
-        DataIterLoader(DataLoader(Stuck(1), batch_sampler=batches, num_workers=1, timeout=0.2))
+        list(
+            DataIterLoader(DataLoader(Stuck(1), batch_sampler=batches, num_workers=1, timeout=0.2))
+        )
 
 
 def test_any_number_of_batches_may_be_asked_for_ahead():

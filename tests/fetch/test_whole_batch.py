@@ -258,7 +258,7 @@ def test_an_offer_with_the_wrong_rows_is_an_error():
             return self.x[np.unique(indices)], self.y[indices]
 
     with pytest.raises(ValueError, match="one row for each of the 2 indices"):
-        DataLoaderIter(DataLoader(Deduplicating(), batch_sampler=[[1, 1]]))
+        DataLoaderIter(DataLoader(Deduplicating(), batch_sampler=[[1, 1]])).peek()
 
 
 def test_samples_that_gluon_cannot_stack_are_stacked():

@@ -92,7 +92,7 @@ LOADERS = {
 def test_append_gets_an_error_that_names_the_batchify(make, expand, adapter):
     loader = make(batch_size=3, batchify_fn=Tuple(Append(expand), Append(expand)))
     with pytest.raises(ValueError, match="Stack or Pad"):
-        adapter(loader)
+        adapter(loader).peek()
 
 
 def test_append_works_with_one_image_in_a_batch():
@@ -104,7 +104,7 @@ def test_append_works_with_one_image_in_a_batch():
 @ADAPTERS
 def test_uneven_images_get_an_error_that_names_the_batchify(adapter):
     with pytest.raises(ValueError, match=r"ragged.*Pad"):
-        adapter(DataLoader(UNEVEN, 3))
+        adapter(DataLoader(UNEVEN, 3)).peek()
 
 
 def test_the_advised_batchify_works():

@@ -85,12 +85,12 @@ def test_pads_own_lengths_pass_through_the_buckets():
 def test_true_lengths_are_not_guessed_from_padded_rows():
     loader = loader_with(Tuple(Pad(pad_val=PAD), Stack()))
     with pytest.raises(ValueError, match="ret_length"):
-        DataLoaderIter(loader, bucket_keys=KEYS, pad_value=PAD, length_name="length")
+        DataLoaderIter(loader, bucket_keys=KEYS, pad_value=PAD, length_name="length").peek()
 
 
 def test_the_value_to_pad_with_is_not_guessed():
     with pytest.raises(ValueError, match="Pass pad_value"):
-        DataLoaderIter(loader_with(Tuple(Pad(pad_val=PAD), Stack())), bucket_keys=KEYS)
+        DataLoaderIter(loader_with(Tuple(Pad(pad_val=PAD), Stack())), bucket_keys=KEYS).peek()
 
 
 Sample = collections.namedtuple("Sample", ["topic", "words"])
@@ -112,7 +112,7 @@ def test_named_batches_match_by_key(kind, batchify_fn):
 @pytest.mark.parametrize("adapter", [DataLoaderIter, DataIterLoader])
 def test_list_gets_an_error_that_names_the_batchify(adapter):
     with pytest.raises(ValueError, match="Pad"):
-        adapter(loader_with(Tuple(List(), Stack())))
+        adapter(loader_with(Tuple(List(), Stack()))).peek()
 
 
 def test_the_docs_run(tmp_path):

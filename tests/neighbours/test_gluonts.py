@@ -181,7 +181,7 @@ def test_the_arrays_that_batchify_made_are_served_without_a_copy():
 
 def test_asking_for_a_date_is_an_error_that_names_it():
     with pytest.raises(TypeError, match="field 'start' holds Period values"):
-        DataLoaderIter(finite(), "target", "start")
+        DataLoaderIter(finite(), "target", "start").peek()
 
 
 ENDLESS = {
@@ -222,4 +222,4 @@ def test_the_docs_run(tmp_path):
 def test_a_dataset_is_not_taken_for_batches(wrap):
     dataset = ListDataset([{"start": "2024-01-01", "target": np.arange(60.0)}], freq="D")
     with pytest.raises(TypeError, match="GluonTS dataset"):
-        DataIterLoader(wrap(dataset))
+        DataIterLoader(wrap(dataset)).peek()

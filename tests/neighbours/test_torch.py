@@ -82,14 +82,14 @@ def test_types_are_cast_or_kept_as_for_any_source(name):
 def test_a_large_integer_is_refused_or_kept_exact():
     loader = of_type([2**24 + 1], torch.int64)
     with pytest.raises(ValueError, match=r"(?s)16777217.*dtype=\{'data': 'int64'\}"):
-        DataLoaderIter(loader, label_name=None)
+        DataLoaderIter(loader, label_name=None).peek()
     exact = DataLoaderIter(loader, label_name=None, dtype={"data": "int64"})
     assert next(exact).data[0].asnumpy().tolist() == [2**24 + 1]
 
 
 def test_a_type_that_numpy_lacks_is_an_error_that_names_the_field():
     with pytest.raises(TypeError, match=r"field 'data'.*BFloat16"):
-        DataLoaderIter(of_type([1], torch.bfloat16), label_name=None)
+        DataLoaderIter(of_type([1], torch.bfloat16), label_name=None).peek()
 
 
 def test_dict_samples_match_by_key_and_their_strings_are_left_alone():
@@ -133,6 +133,7 @@ def test_a_refilled_tensor_changes_no_batch(prefetch):
 def test_close_ends_the_workers(read, prefetch):
     before = set(multiprocessing.active_children())
     with DataLoaderIter(DataLoader(dataset(99), 4, num_workers=2), prefetch=prefetch) as data_iter:
+        data_iter.peek()
         list(itertools.islice(data_iter, read))
         assert len(set(multiprocessing.active_children()) - before) == 2
     assert set(multiprocessing.active_children()) <= before

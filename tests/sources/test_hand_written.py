@@ -8,7 +8,19 @@ import mxnet as mx
 import numpy as np
 import pytest
 from mxnet.gluon.data import BatchSampler, DataLoader, Sampler, SimpleDataset
-from support import Feed, Rows, batches_of, csv, csv_uri, cut, loader_of, mlp, rows_of, table
+from support import (
+    Feed,
+    Rows,
+    batches_of,
+    csv,
+    csv_uri,
+    cut,
+    loader_of,
+    mlp,
+    rows_of,
+    table,
+    write_records,
+)
 
 from mxbridge import BucketSampler, DataIterLoader, DataLoaderIter, merge
 from mxbridge.batch import host
@@ -43,15 +55,29 @@ def test_an_iterator_that_is_held_but_never_read_changes_nothing(tmp_path, read_
             assert [rows_of(loader) for _ in range(3)] == [list(range(10))] * 3
 
 
-def test_a_class_that_drops_its_iterators_pad_is_told():
-    class Forgetful(Holder):
-        def next(self):
-            batch = self.used.next()
-            return mx.io.DataBatch(batch.data, batch.label)
+class Forgetful(Holder):
+    def next(self):
+        batch = self.used.next()
+        return mx.io.DataBatch(batch.data, batch.label)
 
-    with pytest.warns(UserWarning, match="12 rows and no pad.*has 10"):
-        list(DataIterLoader(Forgetful(in_memory())))
-    assert rows_of(DataIterLoader(Forgetful(in_memory(12)))) == list(range(12))
+
+@pytest.mark.parametrize("rows", [5, 10, 12])
+@pytest.mark.parametrize("kind", ["NDArrayIter", "ImageIter"])
+def test_a_class_that_drops_its_iterators_pad_gives_each_row_once(kind, rows, tmp_path):
+    makers = {
+        "NDArrayIter": lambda: in_memory(rows),
+        "ImageIter": lambda: mx.image.ImageIter(4, (3, 4, 4), **write_records(tmp_path, rows)),
+    }
+    loader = DataIterLoader(Forgetful(makers[kind]()))
+    assert [rows_of(loader) for _ in range(3)] == [list(range(rows))] * 3
+
+
+def test_a_class_that_gives_each_batch_twice_loses_no_row():
+    class Twice(Holder):
+        def __iter__(self):
+            yield from (batch for batch in self.used for _ in range(2))
+
+    assert sorted(rows_of(DataIterLoader(Twice(in_memory())))) == sorted([*range(10)] * 2)
 
 
 @pytest.mark.parametrize("make", [lambda: Feed(cut(range(10), 4)), lambda: Holder(in_memory())])
@@ -77,32 +103,74 @@ def test_looking_ahead_and_unrelated_attributes_restart_no_pass(rows):
     assert (len(list(loader)), len(resets)) == (rows // 4, 1)
 
 
-def test_no_attribute_is_left_on_a_users_object(tmp_path):
-    sampler = BatchSampler(range(8), 4)
-    sources = Feed([[0, 1, 2, 3]]), csv(tmp_path, 10, 4), DataLoader(Rows(8), batch_sampler=sampler)
-    before = [set(vars(each)) for each in (*sources, sampler)]
-    for source in sources:
-        list(DataIterLoader(source))
-    assert [set(vars(each)) for each in (*sources, sampler)] == before
+def test_a_users_object_is_left_as_a_loop_of_the_users_own_leaves_it(tmp_path):
+    def make():
+        sampler = BatchSampler(range(8), 4)
+        loader = DataLoader(Rows(8), batch_sampler=sampler)
+        return Feed([[0, 1, 2, 3]]), csv(tmp_path, 10, 4), loader, sampler
+
+    def plain(value):
+        return (type(value), value) if isinstance(value, (int, type(None))) else type(value)
+
+    ours, theirs = make(), make()
+    for adapted, looped in zip(ours[:3], theirs):
+        with DataIterLoader(adapted) as loader:
+            list(loader), list(looped)
+            assert vars(adapted).keys() == vars(looped).keys()
+    for adapted, looped in zip(ours, theirs):
+        assert list(map(plain, vars(adapted).values())) == list(map(plain, vars(looped).values()))
 
 
-def test_an_iterator_that_only_returns_itself_never_gives_a_short_pass_unannounced():
-    class Once:
-        def __init__(self):
-            self.batches = iter(loader_of(10, 4))
+class Rounds:
+    """Is its own iterator, has no reset(), and starts again only after its end."""
 
-        def __iter__(self):
-            return self
+    def __init__(self, make):
+        self.make, self.batches = make, iter(make())
 
-        def __next__(self):
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        try:
             return next(self.batches)
+        except StopIteration:
+            self.batches = iter(self.make())
+            raise
 
-    loader = DataIterLoader(Once())
+
+@pytest.mark.parametrize("read", [1, 2, 3])
+def test_a_whole_pass_follows_a_break_out_of_an_iterator_without_reset(read):
+    loader = DataIterLoader(Rounds(lambda: loader_of(10, 4)))
+    list(itertools.islice(loader, read))
+    assert rows_of(loader) == rows_of(loader) == list(range(10))
+
+
+@pytest.mark.parametrize("batches", [lambda: loader_of(10, 4), lambda: itertools.repeat(table(1))])
+def test_an_iterator_that_cannot_be_brought_to_its_start_is_refused(batches):
+    once = iter(batches())
+    loader = DataIterLoader(Rounds(lambda: once))
     next(iter(loader))
-    with pytest.warns(UserWarning, match="left in mid-pass"):
+    with pytest.raises(RuntimeError, match=r"spent.*reset\(\).*num_batches"):
         list(loader)
-    with pytest.raises(RuntimeError, match="spent"):
-        list(loader)
+
+
+@pytest.mark.parametrize("adapt", [DataLoaderIter, DataIterLoader])
+def test_wrapping_reads_nothing_so_a_seed_may_follow(adapt):
+    dataset = Rows(12)
+    bare = DataLoader(dataset, 4, shuffle=True)
+    it = adapt(adapt(bare))
+    assert (len(it), dataset.loaded) == (3, [])
+    np.random.seed(5)
+    ours = batches_of(it)
+    np.random.seed(5)
+    assert ours == batches_of(bare)
+
+
+def test_what_the_first_batch_decides_can_be_assigned_to():
+    it = DataLoaderIter(loader_of(8, 4))
+    assert not hasattr(it, "default_bucket_key")
+    it.provide_label = None
+    assert (it.provide_data[0].shape, it.provide_label, it.batch_size) == ((4, 3), None, 4)
 
 
 def test_set_epoch_after_wrapping_counts_for_the_first_pass():
@@ -157,7 +225,7 @@ def test_a_last_batch_with_as_many_samples_as_fields_is_not_taken_for_unstacked_
 
 def test_none_is_named_with_its_place():
     labels = SimpleDataset([(np.ones(3), None if row == 5 else 1.0) for row in range(8)])
-    with pytest.raises(TypeError, match=r"field 1 holds None.*in row 1"):
+    with pytest.raises(TypeError, match=r"field 1 holds None.*None in row 1"):
         list(DataIterLoader(DataLoader(labels, 4)))
     dropping = DataLoader(range(8), 4, batchify_fn=lambda r: None if 4 in r else np.array(r))
     with pytest.raises(TypeError, match=r"(?s)a batch is None.*\[4, 5, 6, 7\]"):
@@ -168,16 +236,16 @@ def test_input_without_an_end_is_refused_at_once():
     field = []
     field.append(field)
     with pytest.raises(ValueError, match="nested without end"):
-        DataIterLoader([(np.ones(2), field)])
+        DataIterLoader([(np.ones(2), field)]).peek()
     with pytest.raises(ValueError, match="more even work_load_list"):
-        DataLoaderIter(loader_of(8, 4), ctx=TWO, work_load_list=[1, 1e9])
+        DataLoaderIter(loader_of(8, 4), ctx=TWO, work_load_list=[1, 1e9]).peek()
 
 
 def test_a_sparse_index_past_the_width_gets_a_warning(tmp_path):
     (tmp_path / "x.svm").write_text("1 3:9\n0 1:3\n")
     source = mx.io.LibSVMIter(data_libsvm=str(tmp_path / "x.svm"), data_shape=(3,), batch_size=2)
     with pytest.warns(UserWarning, match="index past its width of 3"):
-        DataIterLoader(source)
+        DataIterLoader(source).peek()
 
 
 def test_only_class_labels_that_the_parser_has_missed_get_a_warning(tmp_path):
@@ -216,11 +284,9 @@ def test_bucketing_module_predicts_without_labels():
     assert module.predict(it).asnumpy().tolist() == lengths
 
 
-def test_batches_on_a_token_budget_are_not_filled_unannounced():
+def test_batches_on_a_token_budget_are_not_filled():
     dataset = [(np.ones(length), 0) for length in [2] * 6 + [6] * 6]
     loader = DataLoader(dataset, batch_sampler=[list(range(6)), *cut(range(6, 12), 2)])
-    with pytest.warns(UserWarning, match="bucket 6.*last_batch='keep'"):
-        list(DataLoaderIter(loader, bucket_keys=[2, 6]))
     kept = DataLoaderIter(loader, bucket_keys=[2, 6], last_batch="keep")
     assert {batch.data[0].size for batch in kept} == {12}
 

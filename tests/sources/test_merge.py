@@ -188,6 +188,7 @@ def test_resuming_loads_no_earlier_row():
     first, rows = make(Rows(10)), Rows(10)
     list(itertools.islice(first, 3))
     resumed = make(rows)
+    resumed.peek()
     rows.loaded.clear()
     resumed.load_state_dict(first.state_dict())
     assert batches_of(resumed) == [[6, 7], [8, 9]]
@@ -376,4 +377,4 @@ def test_samplers_that_cannot_be_brought_to_one_epoch_are_refused():
     first, second = (in_order_of(EpochSampler(20, 4, shuffle=True)) for _ in range(2))
     next(iter(first))
     with pytest.raises(ValueError, match=r"epoch 1 and source 1 \(DataLoader\) in epoch 0"):
-        DataIterLoader(merge(merge(first, noise=np.ones), second))
+        DataIterLoader(merge(merge(first, noise=np.ones), second)).peek()

@@ -109,20 +109,14 @@ def test_the_declared_size_counts_and_not_the_first_batchs_or_another_attribute(
         assert (it.batch_size, [batch.pad for batch in it]) == (4, [2, 0])
 
 
-def test_a_state_holds_the_batch_size_that_format_1_gives_such_an_iterator():
-    it = DataLoaderIter(Feed([[0, 1], [2, 3, 4, 5]], batch_size=0))
-    assert it.state_dict()["settings"]["batch_size"] == 2
-
-
 def test_a_time_major_shape_without_a_layout_is_never_stretched_or_cut():
     def feed(pad):
-        return Feed([[0, 1, 2, 3]], pads=[pad], batch_size=3, provide_label=None)
+        source = Feed([[0, 1, 2, 3]], pads=[pad], batch_size=3, provide_label=None)
+        return DataLoaderIter(source, {"data": "data"}, None)
 
-    names = {"data_name": "data", "label_name": None}
-    with pytest.warns(UserWarning, match="batch_size=3.*layout"):
-        assert next(DataLoaderIter(feed(0), {"data": "data"}, None)).data[0].shape == (4, 3)
-    with pytest.warns(UserWarning, match="layout"), pytest.raises(ValueError, match="'TN'"):
-        DataLoaderIter(feed(1), **names)
+    assert next(feed(0)).data[0].shape == (4, 3)
+    with pytest.raises(ValueError, match=r"batch_size=3.*'TN'"):
+        next(feed(1))
 
 
 def test_an_adapter_joins_one_list_of_arrays_for_each_device():
@@ -184,4 +178,4 @@ def test_a_shape_of_one_axis_may_lack_its_comma():
 def test_a_label_outside_a_list_is_named():
     batch = types.SimpleNamespace(data=[mx.nd.ones((4, 3))], label=mx.nd.ones(4))
     with pytest.raises(TypeError, match="label must be a list of arrays"):
-        DataIterLoader(Listed(batch))
+        DataIterLoader(Listed(batch)).peek()

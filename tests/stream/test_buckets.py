@@ -129,7 +129,7 @@ def test_the_pad_value_need_fit_only_the_type_that_is_asked_for():
     batch = next(DataLoaderIter(loader_of(samples, 2), pad_value=-1))
     assert batch.data[0].asnumpy().tolist() == [[1, -1, -1], [1, 1, -1]]
     with pytest.raises(ValueError, match="pad_value"):
-        DataIterLoader(loader_of(samples, 2), pad_value=-1)
+        DataIterLoader(loader_of(samples, 2), pad_value=-1).peek()
 
 
 @pytest.mark.parametrize("layout", ["NTC", "TNC"])

@@ -132,6 +132,7 @@ def test_resuming_loads_no_skipped_sample(make):
     it, dataset = DataLoaderIter(make(Rows(13))), Rows(13)
     done = ids_of(next(it)) + ids_of(next(it))
     resumed = DataLoaderIter(make(dataset))
+    resumed.peek()
     dataset.loaded.clear()
     resumed.load_state_dict(it.state_dict())
     assert rows_of(resumed) == dataset.loaded
@@ -334,8 +335,8 @@ def test_a_pass_that_rolled_over_is_no_reason_to_refuse_a_state():
         ("rollover", lambda state: state["lap"].update(rollover=None)),
         ("EpochSampler", lambda state: state["lap"].update(number=None)),
         ("EpochSampler", lambda state: state.update(offset=999)),
-        ("EpochSampler", lambda state: state.update(skip=2)),
-        ("EpochSampler", lambda state: state.update({"row shapes": [[4], []]})),
+        ("EpochSampler", lambda state: state.update(cut=None)),
+        ("EpochSampler", lambda state: state["settings"].update({"row shapes": [[4], []]})),
         ("adapter", lambda state: state["lap"].update(number=-1)),
         ("subclass", lambda state: state["lap"].pop("seed")),
         ("list", lambda state: state.update(step=7)),

@@ -159,7 +159,7 @@ def test_every_tail_fits_stock_modules_rounding(devices):
 
 def test_a_batch_size_that_module_cannot_split_is_refused_at_once():
     with pytest.raises(ValueError, match=r"6 rows over 4 devices.*batch size of 7"):
-        DataLoaderIter(loader_of(20, 6), ctx=cpus(4))
+        DataLoaderIter(loader_of(20, 6), ctx=cpus(4)).peek()
 
 
 @kinds
