@@ -16,7 +16,7 @@ import threading
 import warnings
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Callable, ContextManager, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 from mxnet.gluon.data import Dataset
@@ -34,7 +34,7 @@ _ROWS_PER_SELECTION = 128
 _TOLERATED_WASTE = 8
 
 
-class HDF5Dataset(Dataset):
+class HDF5Dataset(Dataset, ContextManager["HDF5Dataset"]):
     """The rows of arrays in HDF5 files, read from disk as they are asked for.
 
     Parameters
@@ -46,6 +46,8 @@ class HDF5Dataset(Dataset):
         one row from each, or the bare row if there is one key.
     cache_bytes
         How much decompressed data each process keeps for later batches.
+    unpack
+        Whether to turn netCDF's packed integers into real values. A packed array needs an answer.
 
     Attributes
     ----------
@@ -59,18 +61,17 @@ class HDF5Dataset(Dataset):
         keys: str | Iterable[str],
         *,
         cache_bytes: int = 64 << 20,
+        unpack: bool | None = None,
     ) -> None:
         # An open h5py.File is a mapping, whose keys would pass for file names.
-        paths: list[Any] = (
-            [path] if isinstance(path, (str, bytes, os.PathLike, Mapping)) else list(path)
-        )
+        paths: Any = [path] if isinstance(path, (str, bytes, os.PathLike, Mapping)) else list(path)
         names = [keys] if isinstance(keys, str) else list(keys)
         if not paths or not all(isinstance(one, (str, bytes, os.PathLike)) for one in paths):
             raise ValueError(f"path must be a file name or a list of them, but is {path!r}.")
         if not names or isinstance(keys, (set, dict)) or not all(isinstance(n, str) for n in names):
             raise ValueError(f"keys must be a dataset's name or a list of them, but is {keys!r}.")
         self._cache_bytes = whole("cache_bytes", cache_bytes, 0)
-        files = [describe(os.path.abspath(os.fsdecode(one)), names) for one in paths]
+        files = [describe(os.path.abspath(os.fsdecode(one)), names, unpack) for one in paths]
         #: For each key, its column in each file.
         self._fields = [_matching(columns) for columns in zip(*files)]
         self._starts = np.cumsum([0, *(columns[0].shape[0] for columns in files)])
@@ -98,9 +99,6 @@ class HDF5Dataset(Dataset):
     def close(self) -> None:
         """Release this process's files and cache. The dataset can't be read afterwards."""
         self._closed, self._reader = True, None
-
-    def __enter__(self) -> HDF5Dataset:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -198,6 +196,13 @@ class _ColumnReader:
                 f"{column} holds {int(out.min()) + 2**64}, which MXNet's widest integer, int64, "
                 "can't. Store smaller codes, or the same bits as int64."
             )
+        if packing := column.packing:
+            for name in packing.keys() & {"_FillValue", "missing_value"}:
+                out[np.isin(out, packing[name])] = np.nan
+            if "true" in str(packing.get("_Unsigned")).lower():
+                out %= 256.0**column.stored.itemsize
+            out *= packing.get("scale_factor", 1)
+            out += packing.get("add_offset", 0)
 
     def wasteful(self, batch: list[np.ndarray]) -> bool:
         """Count a batch. Return whether recent batches decompressed far more than they used."""
@@ -313,8 +318,13 @@ class _SlabCache:
         within = rows - numbers * size
 
         def load(slot: int, number: int, places: np.ndarray) -> int:
-            slab = self._pool[slot * self._rows :][: min(size, column.shape[0] - number * size)]
-            _fill(array, column, number * size, slab)
+            first = number * size
+            slab = self._pool[slot * self._rows :][: min(size, column.shape[0] - first)]
+            if not (column.inflatable and _inflate(array, column, first, slab)):
+                if array.dtype == slab.dtype and slab.size:
+                    array.read_direct(slab, slice(first, first + len(slab)))
+                else:  # HDF5's own conversion would clip a uint64 that doesn't fit.
+                    slab[...] = array[first : first + len(slab)]
             out[places] = slab.take(within[places], 0)
             self._slots[column][number] = slot
             return slab.nbytes
@@ -353,17 +363,6 @@ class _SlabCache:
         self._clock += 1
         self._owners[slot], self._last_used[slot] = (column, number), self._clock
         return slot
-
-
-def _fill(array: h5py.Dataset, column: Column, first: int, slab: np.ndarray) -> None:
-    if column.inflatable and _inflate(array, column, first, slab):
-        return
-    rows = slice(first, first + len(slab))
-    if array.dtype == slab.dtype and slab.size:
-        array.read_direct(slab, rows)
-    else:
-        # HDF5's own conversion would clip a uint64 that doesn't fit.
-        slab[...] = array[rows]
 
 
 def _groups(labels: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:

@@ -8,7 +8,6 @@ import math
 import os
 import textwrap
 import traceback
-import warnings
 from dataclasses import dataclass
 from typing import Iterator, NamedTuple
 
@@ -22,6 +21,7 @@ except ImportError:  # describe() says what to install.
     h5py = None
 
 GZIP, SHUFFLE = 1, 2
+_NEUTRAL = {"scale_factor": 1, "add_offset": 0}
 # Below the least size, a call into h5py costs more than decompressing the slab.
 _LEAST_SLAB_BYTES, _MOST_SLAB_BYTES = 8 << 10, 64 << 20
 
@@ -73,6 +73,8 @@ class Column:
     slab: int
     #: Whether zlib can decompress the chunks without HDF5, and they are large enough to gain.
     inflatable: bool
+    #: netCDF's attributes that turn the stored values into the real ones, if these are wanted.
+    packing: dict[str, np.ndarray]
 
     def __str__(self) -> str:
         return f"{self.key!r} in {self.path}"
@@ -82,12 +84,12 @@ class Column:
         return math.prod(self.shape[1:]) * self.dtype.itemsize
 
 
-def describe(path: str, keys: list[str]) -> list[Column]:
+def describe(path: str, keys: list[str], unpack: bool | None) -> list[Column]:
     """The named arrays of a file, checked to be readable and equally long."""
     if h5py is None:
         raise ImportError("HDF5Dataset needs h5py. Install it with: pip install 'mxbridge[hdf5]'")
     with open_file(path) as file, _naming(path):
-        columns = [_describe(_find(file, key), path, key) for key in keys]
+        columns = [_describe(_find(file, key), path, key, unpack) for key in keys]
     for column in columns:
         if column.shape[0] != columns[0].shape[0]:
             raise ValueError(
@@ -98,12 +100,13 @@ def describe(path: str, keys: list[str]) -> list[Column]:
     return columns
 
 
-def _describe(array: h5py.Dataset, path: str, key: str) -> Column:
+def _describe(array: h5py.Dataset, path: str, key: str, unpack: bool | None) -> Column:
     where = f"{key!r} in {path}"
     _check_contents(array, where)
-    _warn_if_packed(array, where)
+    packing = _packing(array, where, unpack)
     shape, stored = array.shape + array.dtype.shape, array.dtype.base
-    dtype = widened(stored)
+    scale = (packing[name].dtype for name in _NEUTRAL if name in packing)
+    dtype = np.result_type(np.float32, stored, *scale) if packing else widened(stored)
     stamps: list[FileStamp] = []
     filters: dict[int, str] = {}
     codes = list(_filters(array))
@@ -134,19 +137,21 @@ def _describe(array: h5py.Dataset, path: str, key: str) -> Column:
         and slab % chunk[0] == 0
         and math.prod(chunk) * stored.itemsize >= 2 * _LEAST_SLAB_BYTES
     )
-    return Column(path, key, shape, stored, dtype, files, chunk, addresses, filters, slab, inflate)
+    return Column(
+        path, key, shape, stored, dtype, files, chunk, addresses, filters, slab, inflate, packing
+    )
 
 
-def _warn_if_packed(array: h5py.Dataset, where: str) -> None:
-    neutral = {"scale_factor": 1, "add_offset": 0}
-    found = {name: array.attrs[name] for name in neutral if name in array.attrs}
-    if any(np.any(value != neutral[name]) for name, value in found.items()):
-        warnings.warn(
-            f"{where} holds packed values, which are read as they are stored. Unpack them in a "
-            "transform: mask those equal to the _FillValue attribute, multiply by scale_factor "
-            f"and add add_offset. The file gives {found}.",
-            stacklevel=2,
+def _packing(array: h5py.Dataset, where: str, unpack: bool | None) -> dict[str, np.ndarray]:
+    names = [*_NEUTRAL, "_FillValue", "missing_value", "_Unsigned"]
+    found = {name: np.ravel(array.attrs[name]) for name in names if name in array.attrs}
+    packed = any(np.any(found.get(name, value) != value) for name, value in _NEUTRAL.items())
+    if packed and unpack is None:
+        raise ValueError(
+            f"{where} holds packed values, with a scale_factor or an add_offset. Pass unpack=True "
+            "for the real values, or unpack=False for the stored ones."
         )
+    return found if packed and unpack else {}
 
 
 def _check_contents(array: h5py.Dataset, where: str) -> None:

@@ -220,10 +220,21 @@ def test_integers_take_another_files_type_only_if_it_holds_them(path, options):
         both("uint64", "float64")
 
 
-def test_packed_netcdf_values_get_a_warning(path):
-    with h5py.File(path, "w") as file:
-        file["x"] = file["y"] = np.arange(3, dtype="int16")
-        file["x"].attrs["scale_factor"], file["y"].attrs["scale_factor"] = 0.01, 1.0
-    with pytest.warns(UserWarning, match="packed values.*scale_factor") as caught:
-        HDF5Dataset(path, ["x", "y"])
-    assert [str(each.message)[:3] for each in caught] == ["'x'"]
+@pytest.mark.parametrize("options", [{}, {"chunks": True}, {"compression": "gzip"}], ids=str)
+def test_packed_netcdf_values_are_refused_or_unpacked_by_each_files_own_scale(path, options):
+    paths, stored = [path, path.with_name("other.h5")], [-32767, -2, 3]
+    attributes = [
+        {"scale_factor": [0.5], "add_offset": [10.0], "_FillValue": np.int16([-32767])},
+        {"scale_factor": 0.25, "missing_value": np.int16(3), "_Unsigned": np.bytes_("true")},
+    ]
+    for one, attrs in zip(paths, attributes):
+        with h5py.File(one, "w") as file:
+            file.create_dataset("x", data=np.int16(stored), **options).attrs.update(attrs)
+            file.create_dataset("y", data=np.int16(stored)).attrs["scale_factor"] = 1.0
+    with pytest.raises(ValueError, match=r"'x' in .*data.h5 holds packed values.*unpack=True"):
+        HDF5Dataset(paths, ["y", "x"])
+    assert HDF5Dataset(paths, "x", unpack=False)[:].tolist() == stored * 2
+    dataset = HDF5Dataset(paths, ["x", "y"], unpack=True)
+    for x, y in dataset[:], dataset[:]:
+        np.testing.assert_array_equal(x, [np.nan, 9, 11.5, 32769 / 4, 65534 / 4, np.nan])
+        assert (y.dtype, y.tolist()) == (np.int32, stored * 2)
