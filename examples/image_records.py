@@ -29,13 +29,11 @@ def pack_digits(folder):
     samples = list(zip(np.uint8(digits.images * 15), digits.target))
     paths = folder / "train.rec", folder / "test.rec"
     for path, part in zip(paths, train_test_split(samples, test_size=0.2, random_state=0)):
-        writer = mx.recordio.MXIndexedRecordIO(str(path.with_suffix(".idx")), str(path), "w")
-        for key, (pixels, label) in enumerate(part):
-            jpeg = io.BytesIO()
-            Image.fromarray(pixels).resize((32, 32)).save(jpeg, "JPEG")
-            header = mx.recordio.IRHeader(0, label, key, 0)
-            writer.write_idx(key, mx.recordio.pack(header, jpeg.getvalue()))
-        writer.close()
+        with mxbridge.RecordWriter(path) as writer:
+            for pixels, label in part:
+                jpeg = io.BytesIO()
+                Image.fromarray(pixels).resize((32, 32)).save(jpeg, "JPEG")
+                writer.write(jpeg.getvalue(), label)
     return paths
 
 

@@ -1,7 +1,7 @@
 """Adapters between MXNet's Gluon ``DataLoader`` and its Module-API ``DataIter``.
 
 Importing this package only makes MXNet importable. Each name loads its code when it is first used,
-so the samplers and the record readers work where MXNet is absent.
+so the samplers and the record classes work where MXNet is absent.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .datasets.hdf5 import HDF5Dataset as HDF5Dataset
     from .datasets.recordio import ImageRecords as ImageRecords
     from .datasets.recordio import RecordFile as RecordFile
+    from .datasets.recordio import RecordWriter as RecordWriter
     from .fetch.random_crop import RandomCrop as RandomCrop
     from .memory.plan import plan_memory as plan_memory
     from .memory.recompute import recompute as recompute
@@ -33,6 +34,7 @@ _WITHOUT_MXNET = {
     "EpochSampler": "samplers",
     "ImageRecords": "datasets.recordio",
     "RecordFile": "datasets.recordio",
+    "RecordWriter": "datasets.recordio",
 }
 _WITH_MXNET = {
     "BucketingModule": "training.bucketing",

@@ -8,7 +8,6 @@ import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import mxnet as mx
 import numpy as np
 import psutil
 import pytest
@@ -99,14 +98,45 @@ def test_a_key_may_hold_spaces_and_the_index_may_be_elsewhere(tmp_path):
         RecordFile(path, tmp_path / "missing.idx")
 
 
-def test_a_repeated_key_gives_what_gluon_gives_and_a_warning(tmp_path):
-    path = write_bytes(tmp_path, SOME, [5, 1, 5, 2, 1, 9])
-    stock = mx.gluon.data.RecordFileDataset(path)
-    with pytest.warns(UserWarning, match="such as 5.*hides 2"):
-        assert list(RecordFile(path)) == [stock[row] for row in range(6)]
-    with pytest.warns(UserWarning, match="such as cat.*hides 1"):
-        named = RecordFile(write_bytes(tmp_path, SOME[:3], ["cat", "dog", "cat"]))
-    assert list(named) == [SOME[2], SOME[1], SOME[2]]
+@pytest.mark.parametrize("keys", [[5, 1, 5, 2, 1, 9], ["cat", "dog"] * 3])
+def test_a_repeated_key_gives_each_lines_own_record(tmp_path, keys):
+    assert list(RecordFile(write_bytes(tmp_path, SOME, keys))) == SOME
+
+
+def test_a_line_may_be_repeated(tmp_path):
+    path = write_bytes(tmp_path, SOME)
+    index_of(path).write_text(index_of(path).read_text() * 2)
+    assert list(RecordFile(path)) == SOME * 2
+
+
+PARTS = st.lists(st.lists(st.binary(max_size=5), max_size=4), min_size=1, max_size=4)
+
+
+@given(PARTS)
+def test_parts_read_as_one_set_in_a_list_or_joined_with_cat(tmp_path_factory, parts):
+    paths = [Path(write_bytes(tmp_path_factory.mktemp("part"), part)) for part in parts]
+    expected, joined = [record for part in parts for record in part], paths[0].with_name("all.rec")
+    joined.write_bytes(b"".join(path.read_bytes() for path in paths))
+    index_of(joined).write_text("".join(index_of(path).read_text() for path in paths))
+    for records in RecordFile(joined), RecordFile(paths), RecordFile(paths, map(index_of, paths)):
+        assert list(records) == records[:] == expected
+        assert [records[~row] for row in np.arange(len(expected))] == expected[::-1]
+        with pytest.raises(IndexError, match=f"has {len(expected)} records"):
+            records[len(expected)]
+
+
+@pytest.mark.parametrize("rows", [[1, 0, 0, 1], [0, 1, 1], [0, 1, 0, 1, 0]])
+def test_a_joined_index_that_cannot_be_mended_is_refused(tmp_path, rows):
+    path = write_bytes(tmp_path, [b"same"] * 4)
+    index_of(path).write_text("".join(f"{row}\t{12 * row}\n" for row in rows))
+    with pytest.raises(ValueError, match="as if several indexes had been joined"):
+        RecordFile(path)
+
+
+@pytest.mark.parametrize(("path", "index"), [([], None), (["a", "b"], "a.idx"), ({"a"}, None)])
+def test_parts_need_an_order_and_an_index_each(path, index):
+    with pytest.raises(ValueError, match="must be a file name or a list"):
+        RecordFile(path, index)
 
 
 @pytest.mark.parametrize("line", ["7", "key\toffset", "7\t1.5", "7,0", "7\t" + "9" * 30])
@@ -194,7 +224,6 @@ def test_fuzzed_framing_gives_the_right_record_or_an_error_that_places_it(tmp_pa
         assert f"offset {offsets[row]}" in str(error) and path in str(error)
 
 
-@pytest.mark.filterwarnings("ignore:.*repeats keys")
 def test_fuzzed_files_and_indexes_raise_nothing_but_value_errors(tmp_path):
     path, draw = write_bytes(tmp_path, [SOME[2], *SOME[:4], MAGIC * 3]), random.Random(0)
     sound = {file: file.read_bytes() for file in (Path(path), index_of(path))}

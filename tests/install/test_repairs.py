@@ -162,4 +162,4 @@ def test_mxnet_2_is_refused(tmp_path):
 def test_the_base_install_requires_neither_mxnet_nor_numpy():
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
-    assert setup["options"]["install_requires"].split() == ["tqdm"]
+    assert setup["options"]["install_requires"].split() == ["pillow>=10", "tqdm"]

@@ -31,9 +31,9 @@ def record(row):
 
 @pytest.fixture
 def path(tmp_path):
-    with open(tmp_path / "data.rec", "wb") as file:
-        for data in map(record, range(ROWS)):
-            file.write(struct.pack("<II", 0xCED7230A, len(data)) + data + bytes(-len(data) % 4))
+    with mxbridge.RecordWriter(tmp_path / "data.rec") as writer:
+        for row in range(ROWS):
+            writer.write(encoded(row), label=row)
     return tmp_path / "data.rec"
 
 

@@ -1,11 +1,11 @@
-"""Decodes an image to the pixels that MXNet would give, with whichever library is installed."""
+"""Decodes an image to the pixels that MXNet would give, or refuses it."""
 
 from __future__ import annotations
 
 import contextlib
 import io
-import sys
-from typing import Any
+import re
+import struct
 
 import numpy as np
 
@@ -14,13 +14,16 @@ try:
 except ImportError:
     simplejpeg = None
 
-# A damaged header can claim 4 gigapixels. Pillow has a limit that users know how to raise.
+# Larger JPEGs are left to Pillow, whose limit on pixels the user can set.
 _MOST_PIXELS = 1 << 26
+_PNG, _JPEG_END = b"\x89PNG\r\n\x1a\n", b"\xff\xd9"
+# EXIF's entry for an orientation that isn't upright, in either byte order.
+_TURN = re.compile(rb"\x01\x12\0\x03\0\0\0\x01\0[\x02-\x08]|\x12\x01\x03\0\x01\0\0\0[\x02-\x08]")
 
 
-def jpeg_kind(data: Any) -> str | None:
+def jpeg_kind(data: bytes | memoryview) -> str | None:
     """The chroma subsampling, such as "420" or "Gray", of an image that simplejpeg can take."""
-    if simplejpeg is None or data[:2] != b"\xff\xd8":
+    if simplejpeg is None or data[:2] != b"\xff\xd8" or _turned(data):
         return None
     try:
         height, width, colours, subsampling = simplejpeg.decode_jpeg_header(data)
@@ -29,33 +32,74 @@ def jpeg_kind(data: Any) -> str | None:
     return subsampling if colours in ("YCbCr", "Gray") and height * width <= _MOST_PIXELS else None
 
 
-def decode(data: Any) -> np.ndarray:
-    """An RGB array of shape (height, width, 3). As in MXNet, EXIF rotation and alpha are unused.
+def decode(data: bytes | memoryview, flag: int = 1) -> np.ndarray:
+    """An RGB array, or a grey one for ``flag=0``. As in MXNet, alpha is unused.
 
     A JPEG with 4:4:0 subsampling differs by up to 2 levels, since MXNet's libjpeg rounds otherwise.
     """
-    if jpeg_kind(data) is not None:
+    if jpeg_kind(data):
+        # simplejpeg refuses a JPEG that lacks pixels, so an added end marker hides no cut.
+        ended = data if data[-2:] == _JPEG_END else bytes(data) + _JPEG_END
         with contextlib.suppress(ValueError):
-            return simplejpeg.decode_jpeg(data)
-    try:
-        from PIL import Image
-    except ImportError:
-        if sys.modules.get("mxnet") is None:
-            raise ImportError(
-                'decoding images needs simplejpeg and Pillow: pip install "mxbridge[images]"'
-            ) from None
-        return sys.modules["mxnet"].image.imdecode(bytes(data)).asnumpy()
+            return simplejpeg.decode_jpeg(ended, "RGB" if flag else "GRAY")
+    from PIL import Image, ImageOps
+
+    png = data[:8] == _PNG
+    data, notes = _strip_png(data) if png else (data, {})
     with Image.open(io.BytesIO(data)) as image:
-        return _as_rgb(image)
+        if image.format == "TIFF" or (image.format == "BMP" and data[28] == 16):
+            raise ValueError("only MXNet gives its pixels for a TIFF or a 16-bit BMP. Use PNG")
+        if image.width * image.height > (Image.MAX_IMAGE_PIXELS or np.inf):
+            raise ValueError(
+                f"its header claims {image.width:,} x {image.height:,} pixels, and the limit, "
+                f"PIL.Image.MAX_IMAGE_PIXELS, is {Image.MAX_IMAGE_PIXELS:,}"
+            )
+        if not flag:
+            image.draft("L", None)  # A JPEG's grey is its luma channel.
+        if image.format in ("JPEG", "MPO") and _turned(data):
+            ImageOps.exif_transpose(image, in_place=True)
+        # In these two modes, Pillow's own conversion isn't MXNet's.
+        if image.mode == "CMYK":
+            inks = np.asarray(image).astype(np.uint16)
+            white = 255 - inks[..., 3:]
+            rgb = (white - (inks[..., :3] * white >> 8)).astype(np.uint8)
+        elif image.mode.startswith("I"):  # 16-bit grey
+            rgb = (np.asarray(image) >> 8).astype(np.uint8)[..., None].repeat(3, 2)
+        else:
+            rgb = np.array(image.convert("RGB"))
+    if flag:
+        return rgb
+    if png and (rgb != rgb[..., :1]).any():
+        return _png_grey(rgb, notes, bits=data[24])
+    return ((rgb @ np.array([[4899], [9617], [1868]], np.int32) + 8192) >> 14).astype(np.uint8)
 
 
-def _as_rgb(image: Any) -> np.ndarray:
-    # In these two modes, Pillow's own conversion isn't MXNet's.
-    if image.mode == "CMYK":
-        inks = np.asarray(image).astype(np.uint16)
-        white = 255 - inks[..., 3:]
-        return (white - (inks[..., :3] * white >> 8)).astype(np.uint8)
-    if image.mode.startswith("I"):  # 16-bit grey
-        return (np.asarray(image) >> 8).astype(np.uint8)[..., None].repeat(3, 2)
-    image.info.pop("transparency", None)
-    return np.array(image.convert("RGB"))
+def _turned(data: bytes | memoryview) -> bool:
+    """Whether MXNet applies a JPEG's EXIF orientation, as it does if no JFIF header comes first."""
+    return data[6:11] != b"JFIF\0" and _TURN.search(data, 0, 1 << 16) is not None
+
+
+def _strip_png(data: bytes | memoryview) -> tuple[bytes, dict[bytes, bytes | memoryview]]:
+    """A PNG without its optional chunks, whose faults MXNet overlooks, and those chunks by name."""
+    kept, notes, start = [data[:8]], {}, 8
+    while start + 12 <= len(data):
+        length, name = struct.unpack_from(">I4s", data, start)
+        if name[:1].islower():
+            notes[name] = data[start + 8 : start + 8 + length]
+        else:
+            kept.append(data[start : start + 12 + length])
+        start += 12 + length
+    return b"".join(kept), notes
+
+
+def _png_grey(rgb: np.ndarray, notes: dict[bytes, bytes | memoryview], bits: int) -> np.ndarray:
+    """The grey of a colour PNG. libpng mixes the colours in linear light if it knows the gamma."""
+    if bits == 16 or b"iCCP" in notes:
+        raise ValueError("only MXNet gives its grey for 16-bit or profiled colour. Use flag=1")
+    weights = np.array([[9797], [19234], [3737]], np.int32)
+    gamma = 0.45455 if b"sRGB" in notes else int.from_bytes(notes.get(b"gAMA", b""), "big") / 1e5
+    if not gamma or abs(gamma - 1) < 0.05:
+        return (rgb @ weights >> 15).astype(np.uint8)
+    linear, back = (255 * (np.arange(256) / 255) ** [[1 / gamma], [gamma]] + 0.5).astype(np.uint8)
+    mixed = back[(linear[rgb] @ weights + 16384) >> 15]
+    return np.where((rgb == rgb[..., :1]).all(2, keepdims=True), rgb[..., :1], mixed)
