@@ -53,8 +53,9 @@ $(VENV)-%/ready: setup.cfg
 	$(@D)/bin/python -c 'from mxbridge import DataLoaderIter'
 	touch $@
 
+# Not the cu117 extra: the simulator stands in for its 4 GB of NVIDIA's libraries.
 $(VENV)-simulated-gpu/ready: setup.cfg tests/simulated_gpu/requirements.txt
 	$(CREATE)
-	$(INSTALL) --editable '.[cu117]' --requirement tests/simulated_gpu/requirements.txt
+	$(INSTALL) --editable . --requirement tests/simulated_gpu/requirements.txt
 	$(INSTALL) --no-deps mxnet-cu117==1.9.1
 	touch $@

@@ -17,17 +17,10 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 from typing import Any, Callable
 
+from . import libraries
+
 #: Takes a module and the function that runs its code, and calls that function.
 Importer = Callable[[Any, Callable[[], None]], None]
-
-_ARM_CURE = """\
-The Arm build asks for Arm Performance Libraries, but standard ones serve. On Debian or Ubuntu:
-    apt-get install liblapacke libopenblas0 libgomp1
-    mkdir -p ~/armpl && cd ~/armpl
-    ln -s /usr/lib/aarch64-linux-gnu/liblapacke.so.3 libarmpl_lp64_mp.so
-    ln -s /usr/lib/aarch64-linux-gnu/libopenblas.so.0 libamath.so
-    ln -s /usr/lib/aarch64-linux-gnu/libm.so.6 libastring.so
-    export LD_LIBRARY_PATH=~/armpl"""
 _NUMPY_SCALAR = re.compile(r"np\.\w+\(([^()]*)\)|np\.(True|False)_")
 
 
@@ -115,8 +108,7 @@ def _importing_mxnet(mxnet: ModuleType, execute: Callable[[], None]) -> None:
         import numpy
 
         _restore(numpy, _names_for_mxnet)
-        if _version(numpy.__version__) >= (2,):
-            _ImportHook("mxnet.base", _importing_base)
+        _ImportHook("mxnet.base", _importing_base)
         if not hasattr(numpy.ndarray, "tostring"):
             _ImportHook("mxnet.recordio", _importing_recordio)
         if lend:
@@ -124,23 +116,16 @@ def _importing_mxnet(mxnet: ModuleType, execute: Callable[[], None]) -> None:
             stand_in.LooseVersion = stand_in.StrictVersion = _version
             sys.modules["distutils.version"] = stand_in
         execute()
-        _repair_in_forkserver()
     except ModuleNotFoundError as error:
         raise ImportError(f"MXNet is incomplete: {error}.\n{_install_commands()}") from error
     except OSError as error:
-        missing = re.match(r"(\S+): cannot open shared object file", str(error))
-        if not missing:
-            raise
-        raise ImportError(
-            f"MXNet needs the system library {missing[1]}, which is missing.\n{_cure(missing[1])}"
-        ) from error
+        if missing := re.match(r"(\S+): cannot open shared object file", str(error)):
+            raise ImportError(libraries.explain(missing[1], mxnet.__path__[0])) from error
+        raise
     finally:
         if lend:
             sys.modules.pop("distutils.version", None)
-
-
-def _repair_in_forkserver() -> None:
-    """From Python 3.14 on, Gluon's workers start in a forkserver, and import MXNet there."""
+    # From Python 3.14 on, Gluon's workers start in a forkserver, and import MXNet there.
     if sys.version_info >= (3, 14) and sys.platform != "win32":
         from multiprocessing import forkserver
 
@@ -149,12 +134,17 @@ def _repair_in_forkserver() -> None:
 
 
 def _importing_base(base: Any, execute: Callable[[], None]) -> None:
+    try:
+        execute()  # This module loads libmxnet.so. CUDA libraries that work are left alone.
+    except OSError:
+        libraries.load_nvidia_wheels()
+        execute()
     # MXNet hands its operators ``str(shape)``, and NumPy 2 prints that as "(np.int64(2), 3)".
     # NumPy's legacy print option would mend it too, but for the whole process.
-    execute()
-    c_str, c_str_array = base.c_str, base.c_str_array
-    base.c_str = lambda text: c_str(_plain_numbers(text))
-    base.c_str_array = lambda texts: c_str_array([_plain_numbers(text) for text in texts])
+    if _version(sys.modules["numpy"].__version__) >= (2,):
+        c_str, c_str_array = base.c_str, base.c_str_array
+        base.c_str = lambda text: c_str(_plain_numbers(text))
+        base.c_str_array = lambda texts: c_str_array([_plain_numbers(text) for text in texts])
 
 
 def _importing_recordio(recordio: Any, execute: Callable[[], None]) -> None:
@@ -238,20 +228,5 @@ def _install_commands() -> str:
     return (
         f"    {pip} numpy requests graphviz\n"
         f"    {pip} --no-deps --force-reinstall mxnet==1.9.1\n"
-        "For a GPU, put mxnet-cu112 (CUDA 11.2) or mxnet-cu117 (CUDA 11.7) in place of mxnet."
+        "For a GPU, put mxnet-cu117 in place of mxnet. `python -m mxbridge` then names the rest."
     )
-
-
-def _cure(library: str) -> str:
-    if library.startswith(("libgomp", "libopenblas", "libquadmath")):
-        # Debian names the package of libgomp.so.1 libgomp1.
-        return f"On Debian or Ubuntu:\n    apt-get install {library.replace('.so.', '')}"
-    if library.startswith(("libarmpl", "libamath", "libastring")):
-        return _ARM_CURE
-    if library.startswith(("libcu", "libnccl", "libnv")):
-        return (
-            "This is a GPU build. Install the NVIDIA driver, the CUDA version in the build's name, "
-            "cuDNN 8 and NCCL 2, and add their folders to LD_LIBRARY_PATH. Without a GPU, "
-            f"uninstall that build, then:\n{_install_commands()}"
-        )
-    return f"Install the package that `apt-file search {library}` names."

@@ -132,7 +132,9 @@ def test_without_mxnet_the_error_gives_the_command(tmp_path, leftover_folder):
         ("libquadmath.so.0", "apt-get install libquadmath0"),
         ("libgomp.so.1", "apt-get install libgomp1"),
         ("libarmpl_lp64_mp.so", "liblapacke.so.3 libarmpl_lp64_mp.so"),
-        ("libcudart.so.11.0", "This is a GPU build"),
+        ("libcudart.so.11.0", "pip install nvidia-cuda-runtime-cu11"),
+        ("libcudart.so.10.2", "CUDA version in the build's name"),
+        ("libz.so.1", "apt-get install zlib1g"),
         ("libunusual.so.7", "apt-file search libunusual.so.7"),
     ],
 )
@@ -144,7 +146,7 @@ def test_a_missing_system_library_is_named_with_its_cure(tmp_path, library, cure
         "try: ctypes.CDLL('libabsent.so')\n"
         f"except OSError as e: raise OSError(str(e).replace('libabsent.so', {library!r}))",
     )
-    assert error.startswith(f"MXNet needs the system library {library}")
+    assert error.startswith(f"MXNet can't find {library}. ")
     assert cure in error
 
 
