@@ -29,14 +29,12 @@ if TYPE_CHECKING:
     from .training.module import Module as Module
     from .training.split import split_batch as split_batch
 
-_WITHOUT_MXNET = {
+_HOMES = {
     "BucketSampler": "samplers",
     "EpochSampler": "samplers",
     "ImageRecords": "datasets.recordio",
     "RecordFile": "datasets.recordio",
     "RecordWriter": "datasets.recordio",
-}
-_WITH_MXNET = {
     "BucketingModule": "training.bucketing",
     "DataIterLoader": "adapters.loader",
     "DataLoaderIter": "adapters.data_iter",
@@ -49,7 +47,7 @@ _WITH_MXNET = {
     "recompute": "memory.recompute",
     "split_batch": "training.split",
 }
-__all__ = sorted([*_WITHOUT_MXNET, *_WITH_MXNET])
+__all__ = sorted(_HOMES)
 
 _repairs.prepare()
 
@@ -58,12 +56,11 @@ def __getattr__(name: str) -> Any:
     if name == "stream":  # For mxbridge.stream.Stats.
         _repairs.import_mxnet()
         return _importlib.import_module(".stream", __name__)
-    if name in _WITH_MXNET:
-        _repairs.import_mxnet()
-    elif name not in _WITHOUT_MXNET:
+    if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    home = _importlib.import_module(f".{_WITH_MXNET.get(name) or _WITHOUT_MXNET[name]}", __name__)
-    value = globals()[name] = getattr(home, name)
+    if not _HOMES[name].startswith(("samplers", "datasets.recordio")):
+        _repairs.import_mxnet()
+    value = globals()[name] = getattr(_importlib.import_module(f".{_HOMES[name]}", __name__), name)
     return value
 
 

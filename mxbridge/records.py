@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import collections
 import contextlib
+import functools
 import os
 import re
 import signal
@@ -26,6 +27,7 @@ _FORMAT = re.compile(
     re.DOTALL,
 ).match
 _HIDDEN = (".", "__MACOSX")
+_say = functools.partial(tqdm.write, file=sys.stderr)  # Prints above the progress bar.
 
 
 def info(files: list[Path]) -> int:
@@ -144,10 +146,6 @@ def _class_of(label: Label) -> str:
     """The name of a label's folder. Leading zeros make the names sort as the classes do."""
     number = float(np.ravel(label)[0]) if np.size(label) == 1 else -1.0
     return f"{number:08.0f}" if 0 <= number < 1e8 and number.is_integer() else "other"
-
-
-def _say(line: str) -> None:
-    tqdm.write(line, sys.stderr)
 
 
 def _main() -> None:

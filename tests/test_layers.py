@@ -14,6 +14,7 @@ LAYERS = [
     ["stream"],
     ["sources"],
     ["fetch"],
+    ["records"],
     ["datasets"],
     ["batch", "samplers", "install"],
     ["checks"],
@@ -41,6 +42,6 @@ def test_the_samplers_and_the_shares_need_no_mxnet():
     assert done.stdout == "[[0, 1], [2, 3]] [[0, 2], [1]]\n", done.stderr
 
 
-def test_ctypes_has_one_home(graph):
+def test_ctypes_serves_only_mxnets_arrays_and_loading_its_libraries(graph):
     users = graph.find_modules_that_directly_import("ctypes")
-    assert {name.rpartition(".")[0] for name in users} == {"mxbridge.batch"}
+    assert {name.rpartition(".")[0] for name in users} == {"mxbridge.batch", "mxbridge.install"}

@@ -275,10 +275,11 @@ def _block_shuffle(
 ) -> tuple[int, int, list[int]]:
     """A block size that follows the largest slabs, the blocks that fit, and each key's slots."""
     slabs = [max(column.slab for column in field) for field in fields]
-    sizes = [slab * field[0].row_bytes for slab, field in zip(slabs, fields)]
+    widths = [math.prod(field[0].shape[1:]) * field[0].dtype.itemsize for field in fields]
+    sizes = [slab * width for slab, width in zip(slabs, widths)]
     if not max(sizes):
-        row_bytes = max(1, sum(field[0].row_bytes for field in fields))
-        return max(1, _PLAIN_BLOCK_BYTES // row_bytes), _MOST_BUFFER_BLOCKS, [1] * len(fields)
+        block = max(1, _PLAIN_BLOCK_BYTES // max(1, sum(widths)))
+        return block, _MOST_BUFFER_BLOCKS, [1] * len(fields)
     block = slabs[sizes.index(max(sizes))]
 
     def touched(column: Column, start: int, most: int) -> int:

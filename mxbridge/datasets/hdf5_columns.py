@@ -79,10 +79,6 @@ class Column:
     def __str__(self) -> str:
         return f"{self.key!r} in {self.path}"
 
-    @property
-    def row_bytes(self) -> int:
-        return math.prod(self.shape[1:]) * self.dtype.itemsize
-
 
 def describe(path: str, keys: list[str], unpack: bool | None) -> list[Column]:
     """The named arrays of a file, checked to be readable and equally long."""
