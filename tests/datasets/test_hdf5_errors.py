@@ -66,20 +66,20 @@ def test_files_with_unlike_rows_are_both_named(path, other):
 @pytest.mark.parametrize(
     ("shape", "dtype", "words"),
     [
-        ((3,), "S4", "strings"),
-        ((3,), h5py.string_dtype(), "strings"),
-        ((3,), [("a", "f4"), ("b", "i4")], r"compound records with fields \('a', 'b'\)"),
-        ((3,), h5py.vlen_dtype("int32"), "variable-length rows"),
-        ((3,), "complex64", "values of type complex64"),
-        ((3,), h5py.ref_dtype, "values of type object"),
-        ((), "f4", "no rows"),
-        (None, "f4", "no rows"),
+        ((3,), "S4", r"\|S4.*strings as integer codes"),
+        ((3,), h5py.string_dtype(), "object.*strings as integer codes"),
+        ((3,), [("a", "f4"), ("b", "i4")], r"\[\('a', .*'b'.*each field of a compound record"),
+        ((3,), h5py.vlen_dtype("int32"), "object.*variable-length rows padded"),
+        ((3,), "complex64", "complex64"),
+        ((3,), h5py.ref_dtype, "object"),
+        ((), "f4", r"float32 and shape \(\)"),
+        (None, "f4", "float32 and shape None"),
     ],
 )
 def test_data_that_is_not_rows_of_numbers_is_refused(path, shape, dtype, words):
     with h5py.File(path, "w") as file:
         file.create_dataset("x", shape, dtype)
-    with pytest.raises(TypeError, match=f"'x' in .*data.h5 holds {words}"):
+    with pytest.raises(TypeError, match=f"'x' in .*data.h5 has type {words}"):
         HDF5Dataset(path, "x")
 
 
