@@ -43,7 +43,7 @@ def info(files: list[Path]) -> int:
     records = images if _holds_images(images) else RecordFile(files)
     damaged = _for_each(check if records is images else records.__getitem__, len(records))
     kind = "images with classes" if "other" not in classes else "images with other labels"
-    if any(faces is not None for faces in images._faces):
+    if images._faces:
         kind = "insightface images"
     print(f"Records  {len(records):,}\nKind     {kind if classes else 'bytes, not images'}")
     if classes and "other" not in classes:

@@ -11,13 +11,14 @@ from __future__ import annotations
 import array
 import bisect
 import contextlib
+import io
 import itertools
 import operator
 import os
+import re
 import struct
 import tempfile
 import warnings
-import weakref
 from typing import Any, ContextManager, Iterator, Sequence, TypeVar, Union
 
 import numpy as np
@@ -35,9 +36,9 @@ _WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
 _KIND_SHIFT = 29
 _LENGTH_MASK = (1 << _KIND_SHIFT) - 1
 _ZEROS = [bytes(-length % 4) for length in range(4)]
-# Up to these sizes of record, copying its bytes costs less than the system calls that would avoid
-# the copy: when the record is read, and when it is stepped over.
-_ONE_READ, _SMALL = 32 << 10, 16 << 10
+# Up to this size, copying a record's bytes costs less than the system calls that avoid the copy.
+_ONE_READ = 32 << 10
+_WITHOUT_INDEX = "move the index away to have the records found without it."
 
 
 class RecordSet(Sequence[_Item]):
@@ -63,13 +64,13 @@ class RecordSet(Sequence[_Item]):
     def close(self) -> None:
         """Close the files. Dropping the object, or leaving its ``with`` block, does so too."""
         for part in self._parts:
-            part.close()
+            part.file.close()
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _locate(self, row: int, items: str) -> tuple[int, int]:
-        """The number of the part that holds a row, and the row's number in that part."""
+    def _locate(self, row: int, items: str) -> tuple[RecordPart, int]:
+        """The part that holds a row, and the row's number in that part."""
         if not hasattr(row, "__index__"):
             raise TypeError(f"{items} are chosen by their row number, not by {row!r}.")
         length = self._starts[-1]
@@ -78,7 +79,7 @@ class RecordSet(Sequence[_Item]):
             raise IndexError(f"row {row} is out of range: {name} has {length} {items}.")
         row = operator.index(row) % length
         number = bisect.bisect(self._starts, row) - 1
-        return number, row - self._starts[number]
+        return self._parts[number], row - self._starts[number]
 
 
 class RecordFile(RecordSet[bytes], ContextManager["RecordFile"]):
@@ -97,15 +98,21 @@ class RecordFile(RecordSet[bytes], ContextManager["RecordFile"]):
     """
 
     def __getitem__(self, row: Any) -> Any:
-        if len(self._parts) == 1:
-            try:  # Locating the row would add a quarter to the time of a small record.
-                return self._parts[0].read(row)
-            except (TypeError, IndexError):
-                pass
+        if type(row) is int and 0 <= row < self._starts[1]:
+            return self._parts[0].read(row)  # Locating adds a quarter to a small record's time.
         if isinstance(row, slice):
             return [self[each] for each in range(len(self))[row]]
-        number, row = self._locate(row, "records")
-        return self._parts[number].read(row)
+        return RecordPart.read(*self._locate(row, "records"))
+
+
+class _SharedFile(io.FileIO):
+    """A file that a pickle opens again. Threads and forks share it, by reading with ``pread``."""
+
+    def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[object]]:
+        return _SharedFile, (self.name,)
+
+    def __del__(self) -> None:  # Without a ResourceWarning, since a reader needn't be closed.
+        self.close()
 
 
 class RecordPart:
@@ -113,116 +120,74 @@ class RecordPart:
 
     def __init__(self, path: FilePath, index: FilePath | None) -> None:
         self.path = _absolute(path)
-        self._open()
-        if os.pread(self._descriptor, 4, 0) not in (_MAGIC_BYTES, b""):
+        self.file = _SharedFile(self.path)
+        self._size = os.fstat(self.file.fileno()).st_size
+        if self.file.read(4) not in (_MAGIC_BYTES, b""):
             raise ValueError(
                 f"{self.path} doesn't begin with RecordIO's magic number at offset 0, so it is "
                 "damaged or of another kind. Pass the .rec file itself, uncompressed."
             )
         self._index = _absolute(index or os.path.splitext(self.path)[0] + ".idx")
-        #: Each row's key, or -1 where the key is text. None if there is no index.
-        self.keys: np.ndarray | None = None
         if index is None and not os.path.exists(self._index):
-            self._offsets = self.walk()
+            self.offsets = self._walk()
+            #: Each row's key, or -1 where the key is text. Without an index, it is the row.
+            self.keys = np.arange(len(self))
         else:
-            self.keys, self._offsets = _read_index(self._index)
+            self.keys, self.offsets = _read_index(self._index).T
             self._check_index()
         #: The bytes from each row's offset to the next offset in the file.
-        self.rooms = _rooms(np.asarray(self._offsets), self._size)
-        if self.keys is not None and len(self):
-            self._frames(int(np.argmax(self._offsets)))  # A cut shows here, if anywhere.
+        self.rooms = _rooms(self.offsets, self._size)
+        if len(self):
+            self._frames(int(self.offsets.argmax()))  # A cut shows here, if anywhere.
 
     def __len__(self) -> int:
-        return len(self._offsets)
+        return len(self.offsets)
 
     def read(self, row: int) -> bytes:
         """A row's record, checked to end where its frames say."""
-        offset, room = self._offsets[row], self.rooms[row]
-        if self._descriptor < 0:
-            raise ValueError(f"{self.path} is closed.")
-        # The usual record is one frame that fills its room exactly.
-        small = room <= _ONE_READ
-        data = os.pread(self._descriptor, room if small else 8, offset)
-        magic, length = _HEAD(data) if len(data) >= 8 else (0, 0)
-        if magic == _MAGIC and (length + 11) & ~3 == room and length <= _LENGTH_MASK:
-            zeros = _ZEROS[length & 3]
-            if small:
-                record, ending = data[8 : 8 + length], data[8 + length :]
-            else:
-                record = os.pread(self._descriptor, length, offset + 8)
-                ending = zeros and os.pread(self._descriptor, len(zeros), offset + 8 + length)
-            if ending == zeros and len(record) == length:
-                return record
+        room = self.rooms[row]
+        if 8 <= room <= _ONE_READ:  # The usual record is one frame that fills its room exactly.
+            data = self._read(row, self.offsets.item(row), room)
+            magic, length = _HEAD(data)
+            if magic == _MAGIC and length <= room - 8 and data[8 + length :] == _ZEROS[length & 3]:
+                return data[8 : 8 + length]
         return _MAGIC_BYTES.join([self._read(row, *frame) for frame in self._frames(row)])
 
     def peek(self, row: int) -> bytes:
         """The first bytes of a row's record, in one small read where it is a single frame."""
-        data = os.pread(self._descriptor, 256, self._offsets[row]) if self._descriptor >= 0 else b""
-        magic, length = _HEAD(data) if len(data) >= 8 else (0, 0)
+        data = self._read(row, self.offsets.item(row), max(8, min(self.rooms[row], 256)))
+        magic, length = _HEAD(data)
         whole = magic == _MAGIC and length <= _LENGTH_MASK
         return data[8 : 8 + length] if whole else self.read(row)
 
     def place(self, row: int) -> str:
-        """Where a row is, for an error. Without an index, a record's key is its number."""
-        row = range(len(self))[row]
-        key: object = row if self.keys is None else self.keys[row]
+        """Where a row is, for an error."""
+        key = self.keys[row]
         if key == -1:
-            lines = (line for _, block in _blocks(self._index) for line in block if line.strip())
-            key = _fields(next(itertools.islice(lines, row, None)))[0]
-        return f"key {key} at offset {self._offsets[row]} of {self.path}"
+            key = next(itertools.islice(_lines(self._index), row % len(self), None))[1][0]
+        return f"key {key} at offset {self.offsets[row]} of {self.path}"
 
-    def walk(self) -> array.array[int]:
+    def _walk(self) -> np.ndarray:
         """The offsets of all records in the file, found by following their lengths."""
-        offsets = array.array("q")
-        position, word, inside = 0, _LENGTH_MASK, False
-        while position < self._size or inside:
-            # Small records are read in bulk, and large ones are stepped over.
-            block = os.pread(self._descriptor, 128 << 10 if word < _SMALL else 8, position)
-            at, last = 0, len(block) - 8
-            while at <= last:
-                magic, word = _HEAD(block, at)
-                if magic != _MAGIC:
-                    break
+        offsets, position, inside = array.array("q"), 0, False
+        with open(self.path, "rb") as file:
+            while len(head := file.read(8)) == 8 and head.startswith(_MAGIC_BYTES):
                 if not inside:
-                    offsets.append(position + at)
-                if inside or word > _LENGTH_MASK:
-                    inside = word >> _KIND_SHIFT in (_FIRST, _MIDDLE)
-                    word &= _LENGTH_MASK
-                at += (word + 11) & ~3
-            if not at:
-                break
-            position += at
+                    offsets.append(position)
+                word = _HEAD(head)[1]
+                inside = word >> _KIND_SHIFT in (_FIRST, _MIDDLE)
+                position = file.seek(position + ((word & _LENGTH_MASK) + 11 & ~3))
         if position != self._size or inside:
             row, offset = (len(offsets) - 1, offsets[-1]) if offsets else (0, 0)
             raise ValueError(
-                f"can't read past key {row} at offset {offset} of {self.path}, which has "
-                f"{self._size} bytes: the next record should begin at byte {position}. The file is "
-                "cut or damaged. Copy it again, or pass an index that lists its sound records."
+                f"can't read past key {row} at offset {offset} of {self.path}: the file is cut "
+                "or damaged. Copy it again, or pass an index that lists its sound records."
             )
-        return offsets
-
-    def close(self) -> None:
-        self._descriptor = -1
-        self._close()
-
-    def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_descriptor": -1, "_close": None}
-
-    def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(state)
-        self._open()
-
-    def _open(self) -> None:
-        # Every read names its own offset, so threads and forks can share the descriptor.
-        with open(self.path, "rb") as file:
-            self._descriptor = os.dup(file.fileno())
-        self._close = weakref.finalize(self, os.close, self._descriptor)
-        self._close.atexit = False
-        self._size = os.fstat(self._descriptor).st_size
+        return np.asarray(offsets)
 
     def _frames(self, row: int) -> list[tuple[int, int]]:
         """Where each frame's bytes start, and their length. Checking them reads only a few."""
-        position = self._offsets[row]
+        position = self.offsets.item(row)
         limit = position + self.rooms[row]
         frames: list[tuple[int, int]] = []
         kind = _FIRST
@@ -244,33 +209,29 @@ class RecordPart:
         return frames
 
     def _read(self, row: int, start: int, length: int) -> bytes:
-        data = os.pread(self._descriptor, length, start)
-        if len(data) < length:
+        if self.file.closed:
+            raise ValueError(f"{self.path} is closed.")
+        if len(data := os.pread(self.file.fileno(), length, start)) < length:
             raise self._damaged(row, "the file ends inside it")
         return data
 
     def _check_index(self) -> None:
         """Refuse an index that can't be this file's, and mend one that was joined with cat."""
-        offsets = np.asarray(self._offsets)
+        offsets = self.offsets
         if self._size and not len(self):
-            raise ValueError(
-                f"the index {self._index} lists no records, but {self.path} has {self._size} "
-                "bytes. Move the index away to have the records found without it."
-            )
-        outside = (offsets < 0) | (offsets >= self._size)
-        if outside.any():
+            raise ValueError(f"{self._index} lists no records. Restore it, or {_WITHOUT_INDEX}")
+        if (outside := (offsets < 0) | (offsets >= self._size)).any():
             raise self._damaged(int(outside.argmax()), f"the file has only {self._size} bytes")
         # The offsets of each joined part start again at 0, so some repeat and none reach the end.
         ordered = np.sort(offsets)
-        if (ordered[1:] == ordered[:-1]).any() and (found := self.walk())[-1] > ordered[-1]:
+        if (ordered[1:] == ordered[:-1]).any() and (found := self._walk())[-1] > ordered[-1]:
             starts = np.maximum.accumulate(np.where(offsets, 0, np.resize(found, len(self))))
             if not np.array_equal(offsets + starts, found):
                 raise ValueError(
-                    f"the index {self._index} repeats offsets and leaves out the end of "
-                    f"{self.path}, as if several indexes had been joined. Pass the parts as a "
-                    "list, or move the index away to have the records found without it."
+                    f"{self._index} repeats offsets and omits the last record, as if several "
+                    f"indexes had been joined. Pass the parts as a list, or {_WITHOUT_INDEX}"
                 )
-            self._offsets = found
+            offsets[:] = found
 
     def _damaged(self, row: int, problem: str) -> ValueError:
         return ValueError(
@@ -365,58 +326,36 @@ def _absolute(path: FilePath) -> str:
 
 
 def _rooms(offsets: np.ndarray, size: int) -> array.array[int]:
-    order = np.argsort(offsets)
-    rooms = array.array("I", [0]) * len(offsets)
-    after = np.array([size])
-    # In blocks from the end, so that a large index needs no more arrays of its length.
-    for start in reversed(range(0, len(order), 1 << 16)):
-        rows = order[start : start + (1 << 16)]
-        starts = offsets[rows]
-        # Rows can share an offset, even across blocks, so the next offset is searched for.
-        after = np.concatenate([starts, after])
-        ends = after[after.searchsorted(starts, "right")]
-        np.asarray(rooms)[rows] = np.minimum(ends - starts, 2**32 - 1)
-        after = np.array([starts[0], ends[0]])
+    ends, rooms = np.append(offsets, size), array.array("I", [0]) * len(offsets)
+    ends.sort()
+    # In blocks, to need no further array of the index's length. Sorted rows are found faster.
+    for start in range(0, len(offsets), 1 << 16):
+        rows = start + offsets[start : start + (1 << 16)].argsort()
+        found = ends[ends.searchsorted(offsets[rows], "right")] - offsets[rows]
+        np.asarray(rooms)[rows] = np.minimum(found, 2**32 - 1)
     return rooms
 
 
-def _read_index(path: str) -> tuple[np.ndarray, array.array[int]]:
-    """The key and the offset on each line that isn't blank."""
-    keys, offsets = array.array("q"), array.array("q")
-    for first, lines in _blocks(path):
-        delimiter = "\t" if any("\t" in line for line in lines) else None
-        with contextlib.suppress(ValueError, Warning), warnings.catch_warnings():
-            warnings.simplefilter("error")  # NumPy 1 only warns when it reads 1.5 as 1.
-            table = np.loadtxt(lines, np.int64, None, delimiter, usecols=(0, 1), ndmin=2)
-            keys.frombytes(table[:, 0].tobytes())
-            offsets.frombytes(table[:, 1].tobytes())
-            continue
-        for number, line in enumerate(lines, first):
-            try:
-                if fields := _fields(line):
-                    key = fields[0]
-                    keys.append(int(key) if key.isdecimal() and len(key) < 19 else -1)
-                    offsets.append(int(fields[1]))
-            except (ValueError, IndexError, OverflowError):
-                raise ValueError(
-                    f"line {number} of {path} is {line[:80]!r}, but each line of an index "
-                    "must be a key, a tab and a byte offset, in UTF-8. Correct the line, or move "
-                    "the index away to have the records found without it."
-                ) from None
-    return np.asarray(keys), offsets
+def _read_index(path: str) -> np.ndarray:
+    """A table of the key and the offset on each line that isn't blank."""
+    with open(path) as file, contextlib.suppress(ValueError, Warning), warnings.catch_warnings():
+        warnings.simplefilter("error")  # NumPy 1 only warns when it reads 1.5 as 1.
+        return np.loadtxt(file, np.int64, None, "\t", usecols=(0, 1), ndmin=2)
+    table = array.array("q")
+    for number, (key, *rest) in _lines(path):
+        try:
+            table.extend([int(key) if key.isdecimal() and len(key) < 19 else -1, int(rest[0])])
+        except (ValueError, IndexError, OverflowError):
+            raise ValueError(
+                f"line {number} of {path} is {' '.join([key, *rest])[:80]!r}, but must be a key, "
+                f"a tab and a byte offset, in UTF-8. Correct the line, or {_WITHOUT_INDEX}"
+            ) from None
+    return np.asarray(table).reshape(-1, 2)
 
 
-def _blocks(path: str) -> Iterator[tuple[int, list[str]]]:
-    """The file's lines, a block at a time, with the number of each block's first line."""
-    first = 1
+def _lines(path: str) -> Iterator[tuple[int, list[str]]]:
+    """The number and the fields of each line that isn't blank."""
     with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
-        while text := file.read(1 << 18) + file.readline():
-            lines = text.split("\n")
-            yield first, lines
-            first += len(lines) - 1
-
-
-def _fields(line: str) -> list[str]:
-    # A key may hold spaces, so spaces separate fields only where no tab does.
-    fields = line.split("\t" if "\t" in line.strip() else None)
-    return [field.strip() for field in fields if field.strip()]
+        for number, line in enumerate(map(str.strip, file), 1):
+            if line:  # A key may hold spaces, so spaces separate fields only where no tab does.
+                yield number, re.split(r"\s*\t\s*", line) if "\t" in line else line.split()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import copy
 import functools
 import itertools
@@ -49,10 +50,9 @@ class ImageRecords(RecordSet[Any], ContextManager["ImageRecords"]):
         super().__init__(path, index)
         self._transforms = [] if transform is None else [transform]
         self._flag = flag
-        #: The rows of each part that are images, if that part is an insightface set.
-        self._faces = [_find_faces(part) for part in self._parts]
-        rows = [part if faces is None else faces for part, faces in zip(self._parts, self._faces)]
-        self._starts = [0, *itertools.accumulate(map(len, rows))]
+        #: The parts that are insightface sets.
+        self._faces = set(filter(_keep_faces, self._parts))
+        self._starts = [0, *itertools.accumulate(map(len, self._parts))]
 
     def __getitem__(self, row: Any) -> Any:
         if isinstance(row, slice):
@@ -75,15 +75,9 @@ class ImageRecords(RecordSet[Any], ContextManager["ImageRecords"]):
         other._transforms = [*self._transforms, fn]
         return other
 
-    def _record(self, row: int) -> tuple[RecordPart, int, bool]:
-        """A sample's part, its row in that part, and whether the part is an insightface set."""
-        number, row = self._locate(row, "images")
-        faces = self._faces[number]
-        return self._parts[number], row if faces is None else faces[row], faces is not None
-
     def _read(self, row: int, whole: bool = True) -> tuple[memoryview, Label]:
         """A sample's encoded image, or only its first bytes, and its label."""
-        part, row, is_face = self._record(row)
+        part, row = self._locate(row, "images")
         found = None if whole else split(part.peek(row))
         if not (found and found[0]):
             found = split(part.read(row))
@@ -92,7 +86,7 @@ class ImageRecords(RecordSet[Any], ContextManager["ImageRecords"]):
                 f"{part.place(row)} holds no image after an image record's header. "
                 "If the file holds other data, read its bytes with RecordFile."
             )
-        return (found[0], int(np.ravel(found[1])[0])) if is_face else found
+        return (found[0], int(np.ravel(found[1])[0])) if part in self._faces else found
 
     def _decode(self, row: int, encoded: memoryview) -> np.ndarray:
         try:
@@ -100,15 +94,15 @@ class ImageRecords(RecordSet[Any], ContextManager["ImageRecords"]):
         except (ImportError, MemoryError):
             raise
         except Exception as error:  # Each library has errors of its own.
-            part, row, _ = self._record(row)
+            place = RecordPart.place(*self._locate(row, "images"))
             raise ValueError(
-                f"can't decode the image of {part.place(row)}: {error}. Pack it again, or take "
-                "its line out of the index. RecordFile gives the bytes as they are."
+                f"can't decode the image of {place}: {error}. Pack it again, or take its line out "
+                "of the index. RecordFile gives the bytes as they are."
             ) from error
 
 
-def _find_faces(part: RecordPart) -> np.ndarray | None:
-    """The rows that are images, if the part is an insightface set.
+def _keep_faces(part: RecordPart) -> bool:
+    """Return whether a part is an insightface set, and if so, drop its rows that are no images.
 
     In such a set, key 0 has no image, and the label [N, M]. Keys 1 to N - 1 are images, and keys N
     to M - 1 are identities, which also have two labels and no image.
@@ -119,18 +113,18 @@ def _find_faces(part: RecordPart) -> np.ndarray | None:
         return np.asarray(found[1]) if found and not found[0] and np.size(found[1]) == 2 else None
 
     faces = np.asarray(part.rooms) != _IMAGELESS_FRAME
-    if part.keys is None:  # A record's id then stands for its key.
-        rows = (row for row in np.flatnonzero(~faces) if bounds(row) is not None)
-        found = any(IMAGE_HEADER.unpack_from(part.peek(row))[2] == 0 for row in rows)
-        return np.flatnonzero(faces) if found else None
-    header = np.flatnonzero(part.keys == 0)
-    if not header.size or (ends := bounds(header[0])) is None:
-        return None
+    # Without an index, a record's id stands for its key.
+    by_id = (row for row in np.flatnonzero(~faces) if part.peek(row)[8:16] == bytes(8))
+    headers = map(bounds, itertools.chain(np.flatnonzero(part.keys == 0)[:1], by_id))
+    if (ends := next((found for found in headers if found is not None), None)) is None:
+        return False
     # Before a record that the index skips, the room says nothing. Above 2**24, N is rounded.
     unsure = (part.keys <= 0) | (part.keys >= float(ends[0] - np.spacing(ends[0])))
     for row in np.flatnonzero(faces & unsure):
         faces[row] = bounds(row) is None
-    return np.flatnonzero(faces)
+    part.keys, part.offsets = part.keys[faces], part.offsets[faces]
+    part.rooms = array.array("I", np.asarray(part.rooms)[faces].tobytes())
+    return True
 
 
 def split(record: bytes) -> tuple[memoryview, Label] | None:
