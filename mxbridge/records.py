@@ -65,11 +65,10 @@ def pack(folder: Path, file: Path) -> int:
                 progress.update()
         if not any(classes.values()):
             raise ValueError(f"{folder} has no images in class folders, such as cat/1.jpg.")
-    for path in entries:
-        if path not in classes:
-            _say(f"Skipped {path}: not a class folder")
+    for path in sorted(set(entries).difference(classes)):
+        _say(f"Skipped {path}: not a class folder")
     for label, (home, count) in enumerate(classes.items()):
-        print(f"{label}\t{home.name}\t{count}")
+        print(label, os.fsencode(home.name).decode(errors="backslashreplace"), count, sep="\t")
     _say(f"Packed {sum(classes.values()):,} images of {len(classes):,} classes into {file}")
     return 0
 

@@ -1,9 +1,12 @@
 """``python -m mxbridge.records``, run where importing MXNet fails."""
 
+import fcntl
 import os
 import signal
+import struct
 import subprocess
 import sys
+import termios
 from pathlib import Path
 
 import mxnet as mx
@@ -74,6 +77,20 @@ def test_pack_goes_by_content_and_names_all_that_it_skips(tmp_path):
     assert ImageRecords(tmp_path / "a.rec").labels.tolist() == [0, 0, 2]
     names = [*skipped, ".checkpoints", "dog/loop", "dog/pipe.jpg"]
     assert {line.split(": ")[0] for line in said[:-1]} == {f"Skipped {source / n}" for n in names}
+
+
+def test_pack_prints_a_class_whose_name_is_not_utf_8(tmp_path):
+    source = fill(tmp_path / "source", {os.fsdecode(b"caf\xe9/1.jpg"): JPEG})
+    assert run("pack", source, tmp_path / "a.rec")[:2] == (0, ["0\tcaf\\xe9\t1"])
+
+
+def test_a_terminal_shows_progress(tmp_path):
+    screen, terminal = (open(end, "r+b", 0) for end in os.openpty())  # noqa: SIM115
+    with screen, terminal:
+        fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
+        subprocess.run(command("info", write_images(tmp_path, [JPEG] * 3)), stderr=terminal)
+        terminal.write(b"end")
+        assert b"0/3" in screen.read(4096)
 
 
 def test_info_and_extract_report_each_damaged_record_and_go_on(tmp_path):

@@ -326,7 +326,7 @@ def _absolute(path: FilePath) -> str:
 
 
 def _rooms(offsets: np.ndarray, size: int) -> array.array[int]:
-    ends, rooms = np.append(offsets, size), array.array("I", [0]) * len(offsets)
+    ends, rooms = np.concatenate([offsets, [size]]), array.array("I", [0]) * len(offsets)
     ends.sort()
     # In blocks, to need no further array of the index's length. Sorted rows are found faster.
     for start in range(0, len(offsets), 1 << 16):
