@@ -132,11 +132,15 @@ class HDF5Dataset(Dataset, ContextManager["HDF5Dataset"]):
                 loaded += reader.read(column, rows, out)
         else:
             files = self._starts.searchsorted(rows, "right") - 1
-            for places, (field, out) in itertools.product(_groups(files), zip(self._fields, batch)):
-                file, some = files[places[0]], np.empty((len(places), *out.shape[1:]), out.dtype)
-                loaded += reader.read(field[file], rows[places] - self._starts[file], some)
-                out[places] = some
-        self._count_waste(loaded, batch)
+            for places in _groups(files):
+                file = files[places[0]]
+                local = rows[places] - self._starts[file]
+                for field, out in zip(self._fields, batch):
+                    some = np.empty((len(local), *out.shape[1:]), out.dtype)
+                    loaded += reader.read(field[file], local, some)
+                    out[places] = some
+        if loaded or self._waste:
+            self._count_waste(loaded, batch)
         return tuple(batch) if len(batch) > 1 else batch[0]
 
     def _block_shuffle(self) -> tuple[int, int, list[int]]:
@@ -497,9 +501,8 @@ def _select(array: h5py.Dataset, rows: np.ndarray, out: np.ndarray) -> None:
         some = distinct[start : start + _ROWS_PER_SELECTION]
         first, span = some[0], some[-1] + 1 - some[0]
         close = span <= 2 * len(some) or span * found[0].nbytes <= len(some) * 4096
-        found[start : start + len(some)] = (
-            array[first : first + span][some - first] if close else array[some]
-        )
+        values = array[first : first + span][some - first] if close else array[some]
+        found[start : start + len(some)] = values
     found.take(places, 0, out, "clip")
 
 
@@ -557,7 +560,9 @@ class _SlabCache:
 def _groups(labels: np.ndarray) -> list[np.ndarray]:
     """The places that hold each distinct label."""
     order = labels.argsort()
-    return np.split(order, np.flatnonzero(np.diff(labels[order])) + 1) if len(labels) else []
+    ranked = labels[order]
+    cuts = [0, *((ranked[1:] != ranked[:-1]).nonzero()[0] + 1).tolist(), len(labels)]
+    return [order[start:stop] for start, stop in zip(cuts, cuts[1:]) if stop]
 
 
 def _inflate(array: h5py.Dataset, column: _Column, first: int, slab: np.ndarray) -> bool:

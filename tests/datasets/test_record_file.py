@@ -269,7 +269,7 @@ def test_closing_or_dropping_it_frees_the_descriptor(tmp_path):
     with RecordFile(path) as records:
         assert is_open()
     assert not is_open()
-    with pytest.raises(ValueError, match="is closed"):
+    with pytest.raises(ValueError, match="closed file"):
         records[0]
     RecordFile(path)
     assert not is_open()

@@ -1,6 +1,5 @@
 """Readers and a writer of MXNet's RecordIO files. Nothing here imports MXNet."""
 
-from .file import RecordFile, RecordWriter
-from .images import ImageRecords
-
-__all__ = ["ImageRecords", "RecordFile", "RecordWriter"]
+from .file import RecordFile as RecordFile
+from .file import RecordWriter as RecordWriter
+from .images import ImageRecords as ImageRecords

@@ -170,18 +170,16 @@ class RecordPart:
     def _walk(self) -> np.ndarray:
         """The offsets of all records in the file, found by following their lengths."""
         offsets, position, inside = array.array("q"), 0, False
-        with open(self.path, "rb") as file:
-            while len(head := file.read(8)) == 8 and head.startswith(_MAGIC_BYTES):
-                if not inside:
-                    offsets.append(position)
-                word = _HEAD(head)[1]
-                inside = word >> _KIND_SHIFT in (_FIRST, _MIDDLE)
-                position = file.seek(position + ((word & _LENGTH_MASK) + 11 & ~3))
+        while (head := os.pread(self.file.fileno(), 8, position)).startswith(_MAGIC_BYTES):
+            word = int.from_bytes(head[4:], "little")
+            if not inside:
+                offsets.append(position)
+            inside = word >> _KIND_SHIFT in (_FIRST, _MIDDLE)
+            position += (word & _LENGTH_MASK) + 11 & ~3
         if position != self._size or inside:
-            row, offset = (len(offsets) - 1, offsets[-1]) if offsets else (0, 0)
             raise ValueError(
-                f"can't read past key {row} at offset {offset} of {self.path}: the file is cut "
-                "or damaged. Copy it again, or pass an index that lists its sound records."
+                f"can't read past key {len(offsets) - 1} at offset {offsets[-1]} of {self.path}: "
+                "it is cut or damaged. Copy it again, or pass an index of its sound records."
             )
         return np.asarray(offsets)
 
@@ -209,8 +207,6 @@ class RecordPart:
         return frames
 
     def _read(self, row: int, start: int, length: int) -> bytes:
-        if self.file.closed:
-            raise ValueError(f"{self.path} is closed.")
         if len(data := os.pread(self.file.fileno(), length, start)) < length:
             raise self._damaged(row, "the file ends inside it")
         return data
@@ -338,10 +334,13 @@ def _rooms(offsets: np.ndarray, size: int) -> array.array[int]:
 
 def _read_index(path: str) -> np.ndarray:
     """A table of the key and the offset on each line that isn't blank."""
+    table = array.array("q")
     with open(path) as file, contextlib.suppress(ValueError, Warning), warnings.catch_warnings():
         warnings.simplefilter("error")  # NumPy 1 only warns when it reads 1.5 as 1.
-        return np.loadtxt(file, np.int64, None, "\t", usecols=(0, 1), ndmin=2)
-    table = array.array("q")
+        while lines := file.readlines(1 << 18):
+            table.frombytes(np.loadtxt(lines, np.int64, None, "\t", usecols=(0, 1)).tobytes())
+        return np.asarray(table).reshape(-1, 2)
+    del table[:]  # The index isn't plain numbers and tabs, so start again line by line.
     for number, (key, *rest) in _lines(path):
         try:
             table.extend([int(key) if key.isdecimal() and len(key) < 19 else -1, int(rest[0])])

@@ -78,15 +78,13 @@ class ImageRecords(RecordSet[Any], ContextManager["ImageRecords"]):
     def _read(self, row: int, whole: bool = True) -> tuple[memoryview, Label]:
         """A sample's encoded image, or only its first bytes, and its label."""
         part, row = self._locate(row, "images")
-        found = None if whole else split(part.peek(row))
-        if not (found and found[0]):
-            found = split(part.read(row))
-        if not (found and found[0]):
-            raise ValueError(
-                f"{part.place(row)} holds no image after an image record's header. "
-                "If the file holds other data, read its bytes with RecordFile."
-            )
-        return (found[0], int(np.ravel(found[1])[0])) if part in self._faces else found
+        for read in [part.read] if whole else [part.peek, part.read]:
+            if (found := split(read(row))) and found[0]:
+                return (found[0], int(np.ravel(found[1])[0])) if part in self._faces else found
+        raise ValueError(
+            f"{part.place(row)} holds no image after an image record's header. "
+            "If the file holds other data, read its bytes with RecordFile."
+        )
 
     def _decode(self, row: int, encoded: memoryview) -> np.ndarray:
         try:
