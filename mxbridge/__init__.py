@@ -20,13 +20,14 @@ if TYPE_CHECKING:
     from .datasets.recordio import RecordWriter as RecordWriter
     from .fetch.random_crop import RandomCrop as RandomCrop
     from .memory.plan import plan_memory as plan_memory
-    from .memory.recompute import recompute as recompute
     from .samplers import BucketSampler as BucketSampler
     from .samplers import EpochSampler as EpochSampler
+    from .slicing.recompute import recompute as recompute
     from .sources.merged import merge as merge
     from .training.bucketing import BucketingModule as BucketingModule
     from .training.micro_batcher import MicroBatcher as MicroBatcher
     from .training.module import Module as Module
+    from .training.sliced import sliced as sliced
     from .training.split import split_batch as split_batch
 
 _HOMES = {
@@ -44,7 +45,8 @@ _HOMES = {
     "RandomCrop": "fetch.random_crop",
     "merge": "sources.merged",
     "plan_memory": "memory.plan",
-    "recompute": "memory.recompute",
+    "recompute": "slicing.recompute",
+    "sliced": "training.sliced",
     "split_batch": "training.split",
 }
 __all__ = sorted(_HOMES)

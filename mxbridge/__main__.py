@@ -3,42 +3,87 @@
 from __future__ import annotations
 
 import argparse
+import atexit
+import logging
+import mmap
 import os
+import runpy
 import sys
 import types
+from typing import Any
 
 from .install import old_names, repairs, report
 from .memory.sizes import parse_size
 
 
-def launch(
-    script: str, args: list[str], micro_batch: int | None = None, memory_limit: str | None = None
-) -> None:
-    """Run a script as ``python script args`` would, with MXNet importable."""
-    if not os.path.isfile(script):
-        sys.exit(f"There is no script named {script!r}.\n\n{_parser().format_help()}")
+class _Voice(logging.StreamHandler):
+    """Prints the line about each plan, and at the end says if there was none."""
+
+    def __init__(self) -> None:
+        super().__init__(sys.stderr)
+        self.setFormatter(logging.Formatter("mxbridge: %(message)s"))
+        # Forked children share this byte.
+        self._planned, self._pid = mmap.mmap(-1, 1), os.getpid()
+        self._children_seconds: float | None = None
+
+    def listen(self) -> None:
+        log = logging.getLogger("mxbridge")
+        log.addHandler(self)
+        log.setLevel(logging.INFO)
+        log.propagate, self._children_seconds = False, os.times().children_user
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._planned[0] = 1
+        super().emit(record)
+
+    def after_success(self) -> None:
+        if self._children_seconds is None or self._planned[0] or os.getpid() != self._pid:
+            return
+        started_others = os.times().children_user > self._children_seconds
+        reach = "The flags don't reach programs that it starts" if started_others else ""
+        said = "mxbridge: the script ran no batch through a Module or a HybridBlock"
+        print(f"{said}. {reach or 'The flags had no effect'}.", file=sys.stderr)
+
+
+def _launch(command: list[str], as_module: bool, keywords: dict[str, Any]) -> None:
     try:
         repairs.require_mxnet()
     except ImportError as error:
         sys.exit(str(error))
     repairs.restore_old_names()
     old_names.restore()
+    voice = _Voice()
 
     def swap(_: types.ModuleType) -> None:
         from .training.swap import swap
 
-        swap(micro_batch, memory_limit)
+        swap(**keywords)
+        voice.listen()
 
-    if micro_batch or memory_limit:
+    if keywords:
         # Not now: MXNet reads the environment as it loads, and the script may still set that.
         repairs.after_import("mxnet", swap)
-    sys.argv = [script, *args]
-    if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
-        sys.path[0] = os.path.dirname(os.path.realpath(script))
-    # runpy would put this module back while the script's threads and exit handlers still run.
+    try:
+        _run(command, as_module)
+    except SystemExit as ending:
+        if not ending.code:
+            atexit.register(voice.after_success)
+        raise
+    atexit.register(voice.after_success)
+
+
+def _run(command: list[str], as_module: bool) -> None:
+    """As ``python`` itself would."""
+    sys.argv, name = command, command[0]
+    # runpy's public functions would put this module back while the script's threads still run.
     main = sys.modules["__main__"] = types.ModuleType("__main__")
-    main.__file__ = os.path.abspath(script)
-    with open(script, "rb") as file:
+    if as_module:
+        runpy._run_module_as_main(name)  # type: ignore[attr-defined]
+        return
+    if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
+        sys.path[0] = os.path.dirname(os.path.realpath(name))
+    main.__file__ = os.path.abspath(name)
+    with open(name, "rb") as file:
         code = compile(file.read(), main.__file__, "exec", dont_inherit=True)
     exec(code, vars(main))
 
@@ -46,34 +91,42 @@ def launch(
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "python -m mxbridge",
-        usage="%(prog)s [--memory-limit SIZE|auto] [--micro-batch ROWS] [script.py [args ...]]",
-        description="Runs an unchanged MXNet script on a current Python and NumPy. With either "
-        "option, its Modules run their batches in slices. With no script, reports versions, "
-        "devices, shared memory and install problems.",
+        usage="%(prog)s [options] (script.py | -m module) [args ...]",
+        description="Runs an unchanged MXNet script on a current Python and NumPy. The options "
+        "reach its Modules and its Gluon blocks. With no script, reports versions, devices, shared "
+        "memory and install problems.",
         allow_abbrev=False,
     )
-    parser.add_argument("--memory-limit", metavar="SIZE|auto", help="per device, such as 6GiB")
-    parser.add_argument("--micro-batch", metavar="ROWS", type=int, help="per device at a time")
-    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    add = parser.add_argument
+    add("--memory-limit", metavar="SIZE|auto", help="for each device, such as 6G or 80%%")
+    add("--micro-batch", metavar="ROWS", type=int, help="the most that a device runs at once")
+    add("--batch-norm", choices=["share", "slice"], help="'slice' is faster, and inexact")
+    add("-m", dest="as_module", action="store_true", help="run a module, as python -m does")
+    add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return parser
 
 
 def _main() -> None:
     parser = _parser()
     given = parser.parse_args()
-    if given.micro_batch is not None and given.micro_batch < 1:
+    names = "memory_limit", "micro_batch", "batch_norm"
+    keywords = {name: value for name in names if (value := getattr(given, name)) is not None}
+    if keywords.get("micro_batch", 1) < 1:
         parser.error(f"--micro-batch is a positive number of rows, not {given.micro_batch}.")
     if given.memory_limit not in (None, "auto"):
         try:
             parse_size(given.memory_limit)
         except ValueError as error:
             parser.error(str(error).replace("memory_limit", "--memory-limit"))
-    if given.command:
-        launch(given.command[0], given.command[1:], given.micro_batch, given.memory_limit)
-    elif given.micro_batch or given.memory_limit:
+    if list(keywords) == ["batch_norm"]:
+        parser.error("--batch-norm is about slices, so it needs --memory-limit or --micro-batch.")
+    if not given.command and sys.argv[1:]:
         parser.error("name the script to run, after the options.")
-    else:
+    if not given.command:
         sys.exit(report.main())
+    if not given.as_module and not os.path.isfile(given.command[0]):
+        sys.exit(f"There is no script named {given.command[0]!r}.\n\n{parser.format_help()}")
+    _launch(given.command, given.as_module, keywords)
 
 
 if __name__ == "__main__":

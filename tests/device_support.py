@@ -109,6 +109,15 @@ def assert_close(ours, theirs):
     np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-5)
 
 
+def layout_of(module):
+    """How the module's last batch ran."""
+    return vars(module).get("_curr_module", module)._exec_group._step.layout
+
+
+def slice_sizes(module):
+    return {each.rows for each in layout_of(module).slices}
+
+
 def run_job(*arguments, check=True):
     """Run ``memory_jobs.py`` in a process of its own, and return what it reports."""
     script = Path(__file__).with_name("memory_jobs.py")

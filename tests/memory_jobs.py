@@ -144,7 +144,7 @@ class Smoothed(mx.optimizer.Optimizer):
 
 
 def situations():
-    """Peak over limit: with a head, with the script's own classes, and around validation."""
+    """Peak over limit: with a count, with the script's own classes, and around validation."""
     S, ctx, used = mx.sym, mx.cpu(1), {}
     features = network("convolutional")[0](S.var("data"))
     heavy = S.var("data")
@@ -152,7 +152,7 @@ def situations():
         heavy = S.Activation(S.Convolution(heavy, kernel=(3, 3), num_filter=256), "relu")
     ignoring = {"normalization": "valid", "use_ignore": True}
     jobs = {
-        "head": (features, ignoring, 250, (3, 16, 16), "adam", 2),
+        "count": (features, ignoring, 250, (3, 16, 16), "adam", 2),
         "own classes": (S.Custom(features, op_type="halve"), {}, 250, (3, 16, 16), Smoothed(), 2),
         "large weights": (heavy.flatten(), {}, 60, (3, 9, 9), "sgd", 18),
     }

@@ -7,18 +7,26 @@ import json
 import multiprocessing
 import os
 import signal
+import sys
 import tempfile
+import threading
+import time
 import traceback
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Callable, Protocol, TypeVar
 
 import mxnet as mx
 
-from . import gpu, quiet
+from ..fetch.forking import threads_paused
+from ..slicing import gpu
 
 Result = TypeVar("Result")
 #: cpu(0) also holds the host's arrays, and the temporary space of all CPU contexts.
 TRIAL_CPU = mx.cpu(1)
-_START_SECONDS = 20
+_MXNET = os.path.dirname(mx.__file__) + os.sep
+# Seconds: for a child to get ready, for a thread to finish its batch, and without the GIL for it.
+_START_SECONDS, _PATIENCE, _TURN = 20, 2, 0.5
 
 
 class Meter(Protocol):
@@ -86,8 +94,11 @@ class Profiler:
 def measured(ctx: mx.Context, work: Callable[[Meter, mx.Context], Result]) -> Result:
     """The result of ``work``, which gets a meter and the context that stands in for ``ctx``."""
     if gpu.is_gpu(ctx):
+        # A new thread has its own random generators and temporary space, which end with it.
+        shapes = mx.util.is_np_shape()
         try:
-            return work(Driver(ctx), ctx)
+            with ThreadPoolExecutor(1, "mxbridge-trial", mx.util.set_np_shape, (shapes,)) as thread:
+                return thread.submit(work, Driver(ctx), ctx).result()
         finally:
             gpu.empty_pool(ctx)
     # A fork knows the program's Custom operators and optimizers, and has nothing to import.
@@ -105,7 +116,7 @@ def measured(ctx: mx.Context, work: Callable[[Meter, mx.Context], Result]) -> Re
 def _in_child(work: Callable[[Meter, mx.Context], Any], folder: str) -> tuple[str, Any] | None:
     """A failure and a result; None if the child never got ready."""
     ours, theirs = multiprocessing.Pipe(duplex=False)
-    child = quiet.fork()
+    child = _fork()
     if not child:
         _serve(work, folder, theirs)
     theirs.close()
@@ -143,5 +154,47 @@ def _serve(work: Callable[[Meter, mx.Context], Any], folder: str, connection: An
 def _failed(reason: str) -> RuntimeError:
     return RuntimeError(
         f"The trial run that measures memory failed.\n{reason}\n"
-        "micro_batch needs no trial: use it in place of memory_limit."
+        "Slices of a fixed size need no trial: use micro_batch (--micro-batch) and no limit."
     )
+
+
+def _fork() -> int:
+    """Fork at a moment when none of the program's own threads is inside MXNet.
+
+    MXNet stops its engine for a fork, and loses what another thread queues meanwhile. Our own
+    threads can be paused, but not a PrefetchingIter's. No thread can call MXNet without the GIL.
+    """
+    interval = sys.getswitchinterval()
+    with threads_paused(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # Python's, of threads beside a fork.
+        mx.nd.waitall()
+        sys.setswitchinterval(_TURN)
+        try:
+            if threading.active_count() > 1:
+                _wait_for_threads(interval)
+            return os.fork()
+        finally:
+            sys.setswitchinterval(interval)
+
+
+def _wait_for_threads(interval: float) -> None:
+    # A thread that was waiting for the GIL already asks for it once more, after the old interval.
+    _keep_gil(2 * interval)
+    deadline = time.monotonic() + _PATIENCE
+    while _others_in_mxnet():
+        if time.monotonic() > deadline:
+            _keep_gil(_TURN / 2)  # They never rest, but each stops when its call returns.
+            return
+        time.sleep(0.005)
+
+
+def _others_in_mxnet() -> bool:
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    return any(frame.f_code.co_filename.startswith(_MXNET) for frame in frames.values())
+
+
+def _keep_gil(seconds: float) -> None:
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        pass

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any, Sequence
 
 import mxnet as mx
 
-from ..slicing.layout import lay_out, share_out, split
+from ..slicing import gpu
+from ..slicing.graph import as_descs, batch_axis, count_rows, with_rows
+from ..slicing.layout import Form, Slice
 from ..slicing.network import Network
-from ..slicing.parts import Programs
-from ..slicing.shapes import as_descs, count_rows
-from . import gpu
-from .budget import Budget
-from .curve import largest_where
-from .forecast import Fit, Forecast
+from ..slicing.rows import Held
+from ..slicing.rules import Rows
+from .ledger import Account
+from .planner import Options, Planner
 from .report import MemoryPlan
-from .slicer import Options
-from .trial import Model
+from .search import Way, largest_where
+from .sizes import host_bytes
 from .updates import Updates
+
+_UNLIMITED = 2**60
+# Trials up to this many bytes show how memory grows.
+_ENOUGH = 512 << 20
 
 
 def plan_memory(
@@ -36,6 +41,7 @@ def plan_memory(
     memory_limit: float | str | None = None,
     loss_scope: str = "device",
     recompute: bool = False,
+    batch_norm: str = "share",
     compression_params: Any = None,
 ) -> MemoryPlan:
     """What each device will need to train ``symbol``, from trials on a few rows.
@@ -48,56 +54,50 @@ def plan_memory(
     The other arguments are those of :class:`Module` and its ``fit``; ``ctx`` is ``context``.
     """
     network, devices = Network(symbol), mx.cpu() if ctx is None else ctx
-    options = Options(devices, work_load_list, micro_batch, memory_limit, loss_scope, recompute)
+    options = Options(
+        devices, work_load_list or (), micro_batch, memory_limit, loss_scope, recompute, batch_norm
+    )
     descs, count = as_descs(data_shapes) + as_descs(label_shapes), len(options.devices)
     rows, labels = count_rows(descs), [n for n in network.arguments if n.endswith("label")]
-    graph = options.graph(network, descs, rows, labels)
-    limit = Budget(options.devices, memory_limit).refresh()
-
-    trained = set(graph.weights) - set(fixed_param_names) if for_training else set()
-    model = Model({name: "write" if name in trained else "null" for name in network.arguments})
-    programs = Programs(graph, model.requests)
+    fixed = {*fixed_param_names, *labels, *(desc.name for desc in descs)}
+    requests = {name: "write" for name in network.arguments if for_training and name not in fixed}
+    account = Account(options.devices, memory_limit or _UNLIMITED, alone=True)
+    planner = Planner(network, options, account, requests, [], labels)
+    form = Form(planner.graph(descs), rows, for_training, for_training)
     if isinstance(optimizer, str):
         optimizer = mx.optimizer.create(optimizer, **dict(optimizer_params))
-    forecast = Forecast(programs, options.devices, model, limit, {})
-    forecast.updates = Updates.of_module(optimizer, kvstore, count, graph.weights.values())
-    forecast.updates.compressed = bool(compression_params)
+    updates = Updates.of_module(optimizer, kvstore, count, form.graph.weights.values())
+    account.updates = dataclasses.replace(updates, compressed=bool(compression_params))
 
-    shares = share_out(programs, rows, options.loads, loss_scope, rows)
-    layout = lay_out(programs, shares, [options.most] * count, loss_scope)
-    sizes = [each.rows for each in layout.rounds[0]]
-    small = forecast.smallest(shares, loss_scope)
-    most = (gpu.most_rows(graph) if forecast.on_gpu else 2**31) if limit else max(sizes)
-    # What has a head can't be tried on fewer rows, so its two parts stand for it.
-    fit = forecast.fit(
-        small if small.spans and not layout.spans else layout, recompute is True, most
-    )
-    needs = [fit.need(device, size) for device, size in zip(range(count), sizes + [0] * count)]
-    if limit is None:
+    search, way = planner.search(form, _ones(form)), planner.first_way(form)
+    layout, first = planner.layout(form, way), options.devices[0]
+    search.warm_up(always=True)
+    room = (gpu.free_bytes(first) if gpu.is_gpu(first) else host_bytes()) / 4
+    search.explore(way, [each.rows for each in layout.slices], min(room, _ENOUGH), always=True)
+    needs = [search.need(layout, d, search.estimate(layout, d)) for d in range(len(layout.shares))]
+    needs += [account.fixed(idle) for idle in options.devices[len(needs) :]]
+    if memory_limit is None:
         return MemoryPlan(needs)
-    rooms = [_most_rows(fit, device, share) for device, share in enumerate(shares.counts)]
-    return MemoryPlan(
-        needs, limit, _largest_batch(rooms + fit.largest[len(rooms) :], options.loads)
+
+    def fits(size: int) -> bool:
+        other = Form(planner.graph(with_rows(descs, size)), size, for_training, for_training)
+        whole = planner.layout(other, Way(way.recomputes, None))
+        found = (search.need(whole, d, search.estimate(whole, d)) for d in range(len(whole.shares)))
+        return all(need.total <= account.limit for need in found)
+
+    whole = Way(way.recomputes, None)
+    search.explore(
+        whole, [max(planner.arranger.counts(rows))], min(room, account.limit), always=True
     )
+    bound = next(size for size in (rows << n for n in range(32)) if size >= 2**24 or not fits(size))
+    return MemoryPlan(needs, int(account.limit), largest_where(fits, 0, bound))
 
 
-def _most_rows(fit: Fit, device: int, share: int) -> int:
-    """A head was tried on one size alone. Beyond it, it may grow with the square of the rows."""
-    if not fit.heads[device]:
-        return fit.largest[device]
-
-    def fits(rows: int) -> bool:
-        head = fit.heads[device] * max(rows / share, (rows / share) ** 2)
-        return fit.trunk_bytes(rows, rows) + head <= fit.rooms[device] + fit.heads[device]
-
-    return largest_where(fits, 0, 2**31)
-
-
-def _largest_batch(rooms: Sequence[int], loads: Sequence[float]) -> int:
-    bound = min((rows + 1) * sum(loads) / load for rows, load in zip(rooms, loads))
-    largest = int(bound) + len(loads) if all(rooms) else 0
-    while largest and any(
-        share > rows for share, rows in zip(split(largest, loads, "device", largest), rooms)
-    ):
-        largest -= 1
-    return largest
+def _ones(form: Form) -> dict[str, Held]:
+    """A batch for the trials. A one is valid as a class, an index and a sequence's length."""
+    inputs, graph = {}, form.graph
+    for desc in with_rows(graph.descs, max(form.rows, graph.rows)):
+        ones = mx.nd.ones(desc.shape, mx.cpu(), graph.types[graph.network.variables[desc.name], 0])
+        rows = Rows(batch_axis(desc)) if batch_axis(desc) >= 0 else None
+        inputs[desc.name] = Held(rows, [(Slice(0, 0, max(form.rows, graph.rows)), ones)])
+    return inputs

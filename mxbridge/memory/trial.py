@@ -1,170 +1,182 @@
-"""Runs one part of a graph on some rows to measure its memory, and leaves the model as it was.
+"""Measures what a layout's executors take, and estimates it for the sizes between the trials.
 
 MXNet's static plan leaves out operators' scratch and the pool's rounding, so only a run can tell.
+A trial runs a real batch's first rows through all the stages, so no operator gets made-up values.
 """
 
 from __future__ import annotations
 
+import bisect
 import contextlib
-import math
-from dataclasses import dataclass, field
-from typing import Hashable, Iterator, Mapping, NamedTuple, Sequence
+import itertools
+import os
+import random
+from typing import Hashable, Iterator, Mapping, NamedTuple
 
 import mxnet as mx
 import numpy as np
-from mxnet.ndarray import NDArray
 
-from ..batch import arrays
-from ..slicing.binding import Binding, Runner, Tune
-from ..slicing.custom import same_draws_afterwards
-from ..slicing.gradients import Gradients, like
-from ..slicing.graph import Graph
-from ..slicing.joining import cut
-from ..slicing.layout import Layout, Shares, Slice
-from ..slicing.network import Network, attribute, draws, with_attributes
-from ..slicing.parts import Part, Program
-from ..slicing.replica import Replica
-from ..slicing.shapes import Shape
-from ..slicing.statistics import Statistics
-from . import gpu
-from .meters import Meter
+from ..slicing import gpu
+from ..slicing.binding import Binding, Replica, Workspace
+from ..slicing.gradients import like
+from ..slicing.layout import Layout
+from ..slicing.network import making_custom_operators
+from ..slicing.rows import Held
+from ..slicing.step import Step
+from .meters import Meter, measured
+
+#: No graph has taken more than this many times its footprint, weights' scratch aside.
+AT_MOST = 8
+# Room for the profiler's rounding, for a metric's arrays, and for sizes between the trials'.
+_MARGIN, _BEYOND = 1.05, 1.12
 
 
 class Reading(NamedTuple):
-    """The bytes that one executor takes for a number of rows."""
+    """The bytes that one device's executors take."""
 
-    rows: int
+    #: The sum of the layout's ``footprint``, in which the total is about linear.
+    footprint: int
     total: int
-    #: Of those, the activations, which an executor for fewer rows would use too.
-    shared: int = 0
-    #: Temporary space, which all CPU contexts keep on ``cpu(0)``.
+    #: Of the total, what no other executor can share, such as an RNN's reserve.
+    private: int = 0
+    #: Of the total, the temporary space. MXNet never gives that back.
+    lasting: int = 0
+    #: The temporary space of a CPU context, which lies on ``cpu(0)`` and is not in the total.
     on_host: int = 0
 
 
-@dataclass
-class Model:
-    """What trials run on. Without ``replicas`` they use zeros, and without a ``batch`` ones."""
+def footprint(layout: Layout, device: int, ctx: mx.Context) -> np.ndarray:
+    """The size of each array that a device's executors have at once, largest first.
 
-    requests: Mapping[str, str]
-    replicas: Sequence[Replica] = ()
-    batch: Mapping[str, NDArray] = field(default_factory=dict)
-    #: The gradients may hold something, which a trial must put back.
-    in_use: bool = True
-    #: What trials have found, which a network that differs only in its constants may take over.
-    readings: dict[Hashable, dict[int, Reading]] = field(default_factory=dict)
+    The executors take less, because they reuse arrays, or more, because operators have scratch.
+    """
+    program, graph = layout.program, layout.program.graph
+    kept: list[int] = []
+    in_turn: list[list[int]] = []
+    for stage in program.stages:
+        runs = [each.rows for each in layout.runs_of(stage) if each.device == device]
+        sizes = program.sizes_of(stage)
+        for rows in runs if stage.keeps else sorted(runs)[-1:]:
+            rows = layout.filled if stage.whole and layout.filled else rows
+            own = [gpu.taken(max(1, size * rows // graph.rows), ctx) for size in sizes]
+            kept.extend(own) if stage.keeps else in_turn.append(own)
+    largest = [max(each) for each in itertools.zip_longest(*in_turn, fillvalue=0)]
+    return np.array(sorted(kept + largest, reverse=True), np.int64)
 
 
-class Trial:
-    def __init__(
-        self, program: Program, part: Part, model: Model, tune: Tune, recomputes: bool
-    ) -> None:
-        self._program, self._part, self._model = program, part, model
-        self._tune, self._recomputes = tune, recomputes
+class Curve:
+    """The readings for one way to run one network, whatever its inputs' sizes and its module."""
 
-    @contextlib.contextmanager
-    def replica_on(self, ctx: mx.Context) -> Iterator[Replica]:
-        """On a GPU that is the model's own, since a second copy might not fit."""
-        graph, model = self._part.graph, self._model
-        own = next((replica for replica in model.replicas if replica.ctx == ctx), None)
-        if own is None or not gpu.is_gpu(ctx):
-            yield _stand_in(graph, model, ctx)
-            return
-        statistics = Statistics(own, graph.network.auxiliary)
-        saved = [(g, g.copyto(mx.cpu())) for g in own.gradients.values() if model.in_use]
-        try:
-            with same_draws_afterwards():
-                yield Replica(ctx, own.requests, own.weights, own.gradients)
-        finally:
-            statistics.settle()
-            for gradient, old in saved:
-                old.copyto(gradient)
-            if not model.in_use:
-                Gradients(own.gradients.values()).zero()
+    def __init__(self) -> None:
+        self.readings: list[Reading] = []
 
-    def read(self, meter: Meter, replica: Replica, rows: int, room: float) -> Reading:
-        """What can't be within ``room`` bytes even by the static plan is not run."""
-        inputs = self.input_bytes(rows, replica.ctx)
-        if inputs > room:
-            return Reading(rows, inputs, inputs)
-        before = meter.held()
-        runner = self._bind(replica, rows)
-        planned = inputs + (int(runner.executor.debug_str().split("\n")[-3].split()[1]) << 20)
-        if planned > room:
-            return Reading(rows, planned, planned)
-        self._exercise(runner, rows)
-        total = meter.peak() - before
-        # An executor that has run keeps private buffers: RNN reserves, MKLDNN's other layouts.
-        # The static plan has only what executors can share, but counts in whole MiB.
-        shared = planned - inputs if planned - inputs >= 16 << 20 else 0
-        if not shared:
-            twin = self._bind(replica, rows, runner)
-            del runner
-            held = meter.held()
-            del twin
-            shared = held - meter.held() - inputs
-        return Reading(rows, total, min(total, max(0, shared)))
+    @property
+    def top(self) -> int:
+        """The largest footprint that has been measured."""
+        return self.readings[-1].footprint if self.readings else 0
 
-    def input_bytes(self, rows: int, ctx: mx.Context) -> int:
-        types, inputs = self._part.graph.types, self._part.inputs(rows).values()
-        return sum(gpu.taken(math.prod(shape) * types[e].itemsize, ctx) for e, shape in inputs)
+    def has(self, size: int) -> bool:
+        return any(reading.footprint == size for reading in self.readings)
 
-    def _bind(self, replica: Replica, rows: int, parent: Runner | None = None) -> Runner:
-        def tune(symbol: mx.sym.Symbol, shapes: Mapping[str, Shape]) -> mx.sym.Symbol:
-            symbol = self._tune(symbol, shapes)
-            return (
-                _without_draws(symbol) if self._part.draws and gpu.is_gpu(replica.ctx) else symbol
+    def add(self, reading: Reading) -> None:
+        bisect.insort(self.readings, reading)
+
+    def estimate(self, size: int) -> Reading:
+        """Memory is convex in the rows, so a line between two readings errs on the safe side."""
+        high = next((each for each in self.readings if each.footprint >= size), self.readings[-1])
+        # Two close readings would give a poor slope for going beyond them.
+        below = high.footprint - 1 if size <= high.footprint else high.footprint // 2
+        lower = [each for each in self.readings if each.footprint <= below]
+        if lower:
+            low, along = (
+                lower[-1],
+                (size - lower[-1].footprint) / (high.footprint - lower[-1].footprint),
             )
-
-        first = Slice(0, 0, rows)
-        layout = Layout(self._program, Shares([2 * rows]), [[first], [first]], [])
-        binding = Binding(layout, [replica], tune, self._recomputes)
-        binding.pools = [parent and parent.executor]
-        return binding.runner(self._part, first)
-
-    def _exercise(self, runner: Runner, rows: int) -> None:
-        random, axes = np.random.RandomState(0), self._part.graph.axes
-        for name, target in runner.inputs.items():
-            given, axis = self._model.batch.get(name), axes.get(name, -1)
-            if given is not None and not gpu.is_gpu(given.context):
-                enough = given if axis < 0 else arrays.repeat_rows(given, rows, axis)
-                cut(enough, axis, 0, rows).copyto(target)
-            elif name in self._part.given.values():
-                target[:] = mx.nd.array(random.uniform(size=target.shape), mx.cpu(), target.dtype)
-            elif target.stype == "default":
-                target[:] = 1  # Valid as a class, an index and a sequence's length.
-        # Some buffers appear only in prediction, or only in the training pass after it.
-        for is_train in [True, False, True] if runner.learns else [False]:
-            outputs = runner.executor.forward(is_train=is_train)
-            if is_train:
-                runner.backward(outputs)
+            found = [a + (b - a) * along if b > a else b for a, b in zip(low[1:], high[1:])]
+        else:
+            growth = min(high.total / high.footprint, AT_MOST) * max(0, size - high.footprint)
+            found = [part * (1 + growth / max(high.total, 1)) for part in high[1:]]
+        margin = _MARGIN if size <= high.footprint else _BEYOND
+        return Reading(size, *(int(part * margin) for part in found))
 
 
-def _stand_in(graph: Graph, model: Model, ctx: mx.Context) -> Replica:
-    if model.replicas and not gpu.is_gpu(model.replicas[0].ctx):
-        first = model.replicas[0]
-        weights = {name: array.copyto(ctx) for name, array in first.weights.items()}
-        gradients = {name: like(array, ctx) for name, array in first.gradients.items()}
-    else:
+#: By the network's outline, the way and the kind of device.
+CURVES: dict[Hashable, Curve] = {}
+
+
+def try_out(
+    layout: Layout,
+    ctx: mx.Context,
+    own: Replica | None,
+    inputs: Mapping[str, Held],
+    is_train: bool,
+    room: float,
+) -> Reading | None:
+    """Run a layout for one device. None if MXNet's own static plan shows that it can't fit.
+
+    :param own: The model's arrays, which stay as they are. Without them, the weights are zeros.
+    """
+    size = int(footprint(layout, 0, ctx).sum())
+
+    def work(meter: Meter, on: mx.Context) -> Reading | None:
+        with _replica_on(on, own, layout) as replica:
+            before, host, workspace = meter.held(), meter.on_host(), Workspace()
+            binding = Binding(layout, [replica], workspace)
+            if binding.static_bytes() > room:
+                return None
+            _exercise(binding, inputs, is_train)
+            total = meter.peak() - before + gpu.PAGE * gpu.is_gpu(on)
+            whole = meter.held()
+            del binding
+            private = whole - meter.held()
+            del workspace
+            lasting = max(0, meter.held() - before)
+            # Each new executor takes the next of these buffers, and none ever shrinks.
+            copies = int(os.environ.get("MXNET_CPU_TEMP_COPY", 4))
+            return Reading(size, total, private, lasting, max(0, meter.on_host() - host) * copies)
+
+    return measured(ctx, work)
+
+
+def _exercise(binding: Binding, inputs: Mapping[str, Held], is_train: bool) -> None:
+    layout = binding.layout
+    learns = layout.program.last_learning >= 0
+    # Some buffers appear only in prediction, or only in the training pass after it.
+    for mode in [True, False, True] if layout.direct and learns else [is_train]:
+        step = Step(binding, inputs, mode)
+        outputs = dict(enumerate(map(step.output, range(len(binding.graph.network.outputs)))))
+        if learns and mode == is_train:
+            step.backward(outputs)
+    mx.nd.waitall()
+
+
+@contextlib.contextmanager
+def _replica_on(ctx: mx.Context, own: Replica | None, layout: Layout) -> Iterator[Replica]:
+    """On a GPU, a trial uses the model's weights and gradients, since copies might not fit."""
+    graph, requests = layout.program.graph, layout.program.requests
+    states = set(graph.network.auxiliary)
+    if own is None or own.ctx.device_type != ctx.device_type:
         types = {name: graph.types[graph.network.variables[name], 0] for name in graph.weights}
-        weights = {name: mx.nd.zeros(s, ctx, types[name]) for name, s in graph.weights.items()}
-        trained = [name for name in weights if model.requests.get(name, "null") != "null"]
-        gradients = {name: like(weights[name]) for name in trained}
-    return Replica(ctx, model.requests, weights, gradients)
-
-
-def _without_draws(symbol: mx.sym.Symbol) -> mx.sym.Symbol:
-    """The same arrays, from operators that leave the random generators alone."""
-    network, edits = Network(symbol), {}
-    for number, node in enumerate(network.nodes):
-        op = node["op"] if draws(node) else None
-        if op in ("Dropout", "RNN"):
-            edits[number] = with_attributes(node, p=0)
-        elif op == "LeakyReLU":
-            edits[number] = with_attributes(node, act_type="leaky")
-        elif op and op.endswith("_like"):
-            edits[number] = {**node, "op": "zeros_like", "attrs": {}}
-        elif op and op.startswith("_random_") and not node["inputs"]:
-            dtype = attribute(node, "dtype") or "float32"
-            attrs = {"shape": node["attrs"].get("shape", "()"), "dtype": dtype}
-            edits[number] = {**node, "op": "_zeros", "attrs": attrs}
-    return network.build(network.outputs, edits)
+        weights = {
+            name: mx.nd.zeros(shape, ctx, types[name]) for name, shape in graph.weights.items()
+        }
+    else:
+        shared = gpu.is_gpu(ctx)
+        weights = {
+            n: a if shared and n not in states else a.copyto(ctx) for n, a in own.weights.items()
+        }
+    borrowed = own.gradients if own and gpu.is_gpu(ctx) else {}
+    gradients = {
+        n: borrowed[n] if n in borrowed else like(weights[n]) for n in weights if n in requests
+    }
+    saved = [(array, array.copyto(mx.cpu())) for array in borrowed.values()]
+    draws = np.random.get_state(), random.getstate()  # A Custom operator may draw from these.
+    try:
+        with making_custom_operators():
+            yield Replica(ctx, weights, gradients)
+    finally:
+        np.random.set_state(draws[0])
+        random.setstate(draws[1])
+        for array, old in saved:
+            old.copyto(array)
+        mx.nd.waitall()

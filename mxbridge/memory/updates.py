@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import copy
+import contextlib
 import math
 import os
 from dataclasses import dataclass, field
@@ -11,15 +11,12 @@ from typing import Any, Iterable, NamedTuple, Sequence
 import mxnet as mx
 import numpy as np
 
-from ..slicing.custom import same_draws_afterwards
-from ..slicing.shapes import Shape
-from . import gpu
+from ..slicing import gpu
+from ..slicing.network import Shape
 from .meters import Meter, measured
 
-# The temporary copies of a weight in an update: none where one operator does it all. SGLD is here
-# because a trial would use up random numbers.
-_TEMPORARIES = dict.fromkeys(["Adam", "FTML", "Ftrl", "NAG", "RMSProp", "SGD", "Signum"], 0)
-_TEMPORARIES["SGLD"] = 6
+# Bytes of state and temporaries for each byte of weights, for an optimizer that isn't measured.
+_AT_MOST = 12
 
 
 class Weight(NamedTuple):
@@ -41,6 +38,8 @@ class Updates:
     kvstore: str = ""
     on_kvstore: bool = False
     compressed: bool = False
+    #: The devices that the kvstore joins, where they are more than one account's.
+    devices: Sequence[mx.Context] = ()
     #: An update has run, so the memory for it is taken.
     begun: bool = False
     _ratios: dict[np.dtype, float] = field(default_factory=dict)
@@ -57,13 +56,25 @@ class Updates:
         return cls(optimizer, kind, not huge and os.environ.get("MXNET_UPDATE_ON_KVSTORE") != "0")
 
     def costs(
-        self, weights: Sequence[Weight], devices: Sequence[mx.Context], ctx: mx.Context
+        self,
+        weights: Sequence[Weight],
+        devices: Sequence[mx.Context],
+        ctx: mx.Context,
+        slack: float,
     ) -> tuple[int, int]:
-        """At most, the bytes of the optimizer's state and of the kvstore's buffers on ``ctx``."""
+        """At most, the bytes of the optimizer's state and of the kvstore's buffers on ``ctx``.
+
+        A state that must be smaller than ``slack`` bytes isn't worth a trial.
+        """
         trained = [weight for weight in weights if weight.trained]
         total, count = sum(gpu.taken(weight.size, ctx) for weight in trained), len(devices)
         remote, nccl = "dist" in self.kvstore, "nccl" in self.kvstore
         merges_here = "device" in self.kvstore or (self.kvstore and count == 1 and not remote)
+        if merges_here and count > 1 and int(os.environ.get("MXNET_KVSTORE_USETREE", 0)):
+            raise ValueError(
+                "A memory limit can't plan for the buffers of MXNET_KVSTORE_USETREE. Unset that "
+                "variable, or use kvstore='local'."
+            )
         if nccl:
             owned = total if ctx == devices[0] else 0
             buffers = 2 * owned
@@ -80,27 +91,40 @@ class Updates:
 
         if self.optimizer is None or not total or (self.on_kvstore and (remote or not owned)):
             return 0, buffers
-        state = sum(gpu.taken(w.size, ctx) * self._ratio(w.dtype, ctx, trained) for w in trained)
+        state = _AT_MOST * total
+        if state > slack:
+            ratios = [gpu.taken(w.size, ctx) * self._ratio(w.dtype, trained) for w in trained]
+            state = int(sum(ratios))
         return int(state * owned / total if self.on_kvstore else state), buffers
 
-    def _ratio(self, dtype: np.dtype, ctx: mx.Context, weights: Sequence[Weight]) -> float:
-        """Bytes of state and temporaries for each byte of weights."""
+    def _ratio(self, dtype: np.dtype, weights: Sequence[Weight]) -> float:
+        """Bytes of state and temporaries for each byte of weights.
+
+        The trial is always a child's, on the host: it sees single bytes, and changes nothing here.
+        """
         if dtype not in self._ratios:
-            # Horovod's wrapper would wait for the other processes.
-            optimizer: Any = vars(self.optimizer).get("_optimizer", self.optimizer)
-            kind = type(optimizer)
-            if kind.__module__.startswith("mxnet.") and kind.__name__ in _TEMPORARIES:
-                weight = mx.nd.zeros(64, mx.cpu(), dtype)
-                state = _bytes_in(optimizer.create_state_multi_precision(0, weight))
-                self._ratios[dtype] = state / _bytes_in(weight) + _TEMPORARIES[kind.__name__]
-            else:
-                # A real weight's name and shape, since it may keep arrays of its own for each.
-                alike = [weight for weight in weights if weight.dtype == dtype]
-                probe = min(alike, key=lambda weight: abs(math.log2(weight.size) - 19))
-                self._ratios[dtype] = measured(
-                    ctx, lambda meter, on: _try(optimizer, meter, on, probe, self.on_kvstore)
-                )
+            # A real weight's name and shape, since the optimizer may keep arrays for each.
+            alike = [weight for weight in weights if weight.dtype == dtype]
+            probe = min(alike, key=lambda weight: abs(math.log2(weight.size) - 17))
+            self._ratios[dtype] = _AT_MOST
+            with contextlib.suppress(RuntimeError):  # It may hold arrays that are on a GPU.
+                self._ratios[dtype] = measured(mx.cpu(), lambda *on: self._try(probe, *on))
         return self._ratios[dtype]
+
+    def _try(self, probe: Weight, meter: Meter, ctx: mx.Context) -> float:
+        # Horovod's wrapper would wait for the other processes.
+        optimizer: Any = vars(self.optimizer).get("_optimizer", self.optimizer)
+        number = next((key for key, name in optimizer.idx2name.items() if name == probe.name), 0)
+        updater, index = (
+            mx.optimizer.get_updater(optimizer),
+            probe.name if self.on_kvstore else number,
+        )
+        weight, gradient = (mx.nd.ones(probe.shape, ctx, probe.dtype) for _ in range(2))
+        before = meter.held()
+        for _ in range(2):
+            updater(index, gradient, weight)
+            mx.nd.waitall()
+        return round((meter.peak() - before) / probe.size, 2)
 
 
 def _largest_load(weights: Sequence[Weight], devices: int, ctx: mx.Context) -> int:
@@ -111,26 +135,3 @@ def _largest_load(weights: Sequence[Weight], devices: int, ctx: mx.Context) -> i
         loads[device] += weight.size // weight.dtype.itemsize
         taken[device] += gpu.taken(weight.size, ctx)
     return max(taken)
-
-
-def _bytes_in(state: Any) -> int:
-    if isinstance(state, (tuple, list)):
-        return sum(map(_bytes_in, state))
-    return 0 if state is None else int(state.size * np.dtype(state.dtype).itemsize)
-
-
-def _try(optimizer: Any, meter: Meter, ctx: mx.Context, probe: Weight, by_name: bool) -> float:
-    # Its containers are copied too, so that the trial counts no update in the real one.
-    spare = copy.copy(optimizer)
-    own = {k: copy.copy(v) for k, v in vars(optimizer).items() if isinstance(v, (dict, list, set))}
-    vars(spare).update(own, lr_scheduler=None, _all_index_update_counts={0: {}}, param_dict={})
-    vars(spare).update(lr=0.1, _index_update_count={})
-    number = next((key for key, name in spare.idx2name.items() if name == probe.name), 0)
-    updater, index = mx.optimizer.get_updater(spare), probe.name if by_name else number
-    weight, gradient = (mx.nd.ones(probe.shape, ctx, probe.dtype) for _ in range(2))
-    before = meter.held()
-    with same_draws_afterwards():
-        for _ in range(2):
-            updater(index, gradient, weight)
-            mx.nd.waitall()
-    return round((meter.peak() - before) / gpu.taken(probe.size, ctx), 2)

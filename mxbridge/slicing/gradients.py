@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from typing import Iterable, Iterator, Sequence
+from typing import Callable, Iterable, Sequence
 
 import mxnet as mx
 import numpy as np
@@ -34,12 +34,10 @@ class Gradients:
     """A fixed list of arrays, sorted once into groups that one operator call can take."""
 
     def __init__(self, arrays: Iterable[NDArray]) -> None:
-        self.arrays = [array.as_nd_ndarray() for array in arrays]
+        self._arrays = list(arrays)
         self._groups: dict[object, list[int]] = collections.defaultdict(list)
         self._others = []
-        self._terms: Sequence[NDArray] = ()
-        self._calls: list[PreparedCall] = []
-        for place, array in enumerate(self.arrays):
+        for place, array in enumerate(self._arrays):
             if array.stype == "default" and np.dtype(array.dtype).kind == "f":
                 self._groups[array.context, array.dtype].append(place)
             else:
@@ -47,7 +45,7 @@ class Gradients:
 
     @functools.cached_property
     def _zeroing(self) -> list[PreparedCall]:
-        groups = [[self.arrays[place] for place in places] for places in self._groups.values()]
+        groups = [[self._arrays[place] for place in places] for places in self._groups.values()]
         return [PreparedCall("reset_arrays", each, [], num_arrays=len(each)) for each in groups]
 
     def zero(self) -> None:
@@ -55,32 +53,28 @@ class Gradients:
             call()
         for place in self._others:
             # Assignment fails on sparse arrays.
-            mx.nd.zeros_like(self.arrays[place], out=self.arrays[place])
+            mx.nd.zeros_like(self._arrays[place], out=self._arrays[place])
 
-    def wait(self) -> None:
-        """Until each device has written its first gradient, which a backward pass reaches last."""
-        for places in self._groups.values():
-            self.arrays[places[0]].wait_to_read()
+    def adding(
+        self, terms: Sequence[NDArray], masters: Sequence[NDArray | None]
+    ) -> list[Callable[[], object]]:
+        """Calls that add each term to its array. A float16 sum is kept in its float32 master."""
+        calls: list[Callable[[], object]] = []
+        for group in self._groups.values():
+            for places in (group[at : at + _AT_ONCE] for at in range(0, len(group), _AT_ONCE)):
+                sums, count = [self._arrays[place] for place in places], len(places)
+                given = [own[place] for place in places for own in (self._arrays, terms, masters)]
+                given = [array for array in given if array is not None]
+                # A step of SGD at a rate of -1 is a sum, and no other operator adds many arrays.
+                op = "multi_sgd_update" if len(given) == 2 * count else "multi_mp_sgd_update"
+                rates = {"lrs": (-1,) * count, "wds": (0,) * count}
+                calls.append(PreparedCall(op, given, sums, **rates, num_weights=count))
+        calls += [functools.partial(_add, self._arrays[at], terms[at]) for at in self._others]
+        return calls
 
-    def add(self, terms: Sequence[NDArray]) -> None:
-        """Add to each array the term in its place. The same list again costs little."""
-        if terms is not self._terms:
-            self._terms, self._calls = terms, [self._adding(p, terms) for p in self._chunks()]
-        for call in self._calls:
-            call()
-        for place in self._others:
-            (self.arrays[place] + terms[place]).copyto(self.arrays[place])
 
-    def _adding(self, places: list[int], terms: Sequence[NDArray]) -> PreparedCall:
-        sums, count = [self.arrays[place] for place in places], len(places)
-        pairs = [each for place in places for each in (self.arrays[place], terms[place])]
-        # A step of SGD at a rate of -1 is a sum, and no other operator adds many arrays.
-        rates = {"lrs": (-1,) * count, "wds": (0,) * count}
-        return PreparedCall("multi_sgd_update", pairs, sums, **rates, num_weights=count)
-
-    def _chunks(self) -> Iterator[list[int]]:
-        for places in self._groups.values():
-            yield from (places[at : at + _AT_ONCE] for at in range(0, len(places), _AT_ONCE))
+def _add(total: NDArray, term: NDArray) -> None:
+    (total + term).copyto(total)
 
 
 def like(array: NDArray, ctx: mx.Context | None = None) -> NDArray:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Dict, Mapping, Sequence
+from typing import Any, Dict, Mapping, Sequence
 
 import mxnet as mx
 import numpy as np
 from mxnet.io import DataDesc
 
+from ..batch.arrays import with_length
 from ..batch.host import TYPE_CODES
-from .network import Entry, Network, Node, attribute, inputs_of, with_attributes
-from .shapes import Shape, batch_axis, count_rows, resized, with_rows
+from .network import Entry, Network, Node, Shape, attribute, inputs_of, with_attributes
 
 Shapes = Dict[Entry, Shape]
 
@@ -20,8 +20,8 @@ Shapes = Dict[Entry, Shape]
 class Graph:
     """``sizes`` are the row counts to try, best first.
 
-    ``unfed`` names the inputs that no batch holds: states, and labels during prediction. ``ctx``
-    is where its Custom operators can be tried. ``known`` has the shapes of weights that exist.
+    ``unfed`` names the inputs that no batch holds: states, and labels during prediction. ``known``
+    has the shapes of weights that exist, and ``types`` their types.
     """
 
     def __init__(
@@ -30,10 +30,10 @@ class Graph:
         descs: Sequence[DataDesc],
         sizes: Sequence[int],
         unfed: Sequence[str],
-        ctx: mx.Context,
         known: Mapping[str, Shape] = {},
+        types: Mapping[str, Any] = {},
     ) -> None:
-        self.network, self.nodes, self.ctx = network, network.nodes, ctx
+        self.network, self.nodes, self._types = network, network.nodes, types
         strangers = [d.name for d in descs if d.name not in network.arguments]
         if strangers:
             raise ValueError(
@@ -53,21 +53,23 @@ class Graph:
             for name, number in network.variables.items()
             if name not in self.axes and name not in self.unfed
         }
-        #: A batch has had a negative label, which a "valid" softmax leaves out of its count.
-        self.ignores_labels = False
-        self._other_sizes: dict[int, Shapes | None] = {self.rows: self.shapes}
+        #: The traces and programs for this graph, each made when it is first needed.
+        self.derived: dict[Any, Any] = {}
+        self._other_sizes: dict[tuple[int, bool], Shapes | None] = {(self.rows, False): self.shapes}
 
-    def shapes_for(self, rows: int) -> Shapes | None:
+    def shapes_for(self, rows: int, edits: Mapping[int, Node] = {}) -> Shapes | None:
         """Every array's shape, or None if the same weights can't take this many rows."""
-        if rows not in self._other_sizes:
-            network, edits = self.network, self.edits_for(rows)
+        key = rows, bool(edits)
+        if key not in self._other_sizes:
+            network = self.network
             try:
-                shapes = self._infer(network.edited(edits), with_rows(self.descs, rows))
+                edited = network.edited({**self.edits_for(rows), **edits})
+                shapes = self._infer(edited, with_rows(self.descs, rows))
                 alike = all(shapes[network.variables[n], 0] == s for n, s in self.weights.items())
-                self._other_sizes[rows] = shapes if alike else None
+                self._other_sizes[key] = shapes if alike else None
             except mx.MXNetError:
-                self._other_sizes[rows] = None
-        return self._other_sizes[rows]
+                self._other_sizes[key] = None
+        return self._other_sizes[key]
 
     @functools.cached_property
     def fixed(self) -> bool:
@@ -87,7 +89,7 @@ class Graph:
 
     @functools.cached_property
     def types(self) -> dict[Entry, np.dtype]:
-        given = {}
+        given = {name: kind for name, kind in self._types.items() if name in self.weights}
         for desc in self.descs:
             # As in stock Module, a type that the symbol declares comes first.
             code = attribute(self.nodes[self.network.variables[desc.name]], "__dtype__", -1)
@@ -97,12 +99,6 @@ class Graph:
 
     def bytes_of(self, entry: Entry) -> int:
         return math.prod(self.shapes[entry]) * self.types[entry].itemsize
-
-    @functools.cached_property
-    def elements(self) -> int:
-        """How many numbers all the operators compute, as a rough measure of an executor's size."""
-        computed = [e for e in self.shapes if self.nodes[e[0]]["name"] not in self.weights]
-        return sum(math.prod(self.shapes[entry]) for entry in computed)
 
     def _infer(self, network: Network, descs: Sequence[DataDesc]) -> Shapes:
         return network.infer({**self._known, **{desc.name: desc.shape for desc in descs}})
@@ -126,3 +122,44 @@ class Graph:
                     errors.append(str(error).strip().splitlines()[-1])
         given = {d.name: d.shape for d in descs}
         raise ValueError(f"The symbol does not accept inputs of shapes {given}: {errors[0]}")
+
+
+def numbers_per_row(graph: Graph, norm: Node) -> int:
+    """How many numbers a row gives to each of a BatchNorm's channels."""
+    shape = graph.shapes[inputs_of(norm)[0]]
+    return math.prod(shape) // shape[attribute(norm, "axis", 1)] // graph.rows
+
+
+def batch_axis(desc: DataDesc) -> int:
+    """The axis that counts rows, or -1 for an input that every slice gets whole."""
+    return int(DataDesc.get_batch_axis(desc.layout))
+
+
+def count_rows(descs: Sequence[DataDesc]) -> int:
+    """The number of rows, which the inputs must agree on."""
+    counts = {d.name: d.shape[batch_axis(d)] for d in descs if batch_axis(d) >= 0}
+    if len(set(counts.values())) != 1 or 0 in counts.values():
+        raise ValueError(
+            f"A batch's inputs need the same, positive number of rows, but have {counts}. "
+            "If rows are not on axis 0, give each input a layout such as 'TN'."
+        )
+    return int(next(iter(counts.values())))
+
+
+def with_rows(descs: Sequence[DataDesc], rows: int) -> list[DataDesc]:
+    """The same inputs with another number of rows."""
+    return [resized(d, with_length(d.shape, batch_axis(d), rows)) for d in descs]
+
+
+def resized(desc: DataDesc, shape: Sequence[int]) -> DataDesc:
+    return DataDesc(desc.name, tuple(map(int, shape)), desc.dtype, desc.layout)
+
+
+def as_descs(shapes: Any) -> list[DataDesc]:
+    pairs = list(shapes.items() if isinstance(shapes, Mapping) else shapes or ())
+    if not all(isinstance(pair, (tuple, list)) for pair in pairs):
+        raise TypeError(
+            f"shapes need their inputs' names, as in {{'data': (32, 8)}}, but are {shapes!r}."
+        )
+    descs = [d if isinstance(d, DataDesc) else DataDesc(*d) for d in pairs]
+    return [resized(d, d.shape) for d in descs]

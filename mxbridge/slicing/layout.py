@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import NamedTuple, Sequence
+from typing import Mapping, NamedTuple, Sequence
 
 from ..batch.shares import fair_shares, module_shares
-from .call import WHOLE
-from .network import describe
-from .operators import SYNCHRONIZED
-from .parts import Program, Programs
+from .graph import Graph, numbers_per_row
+from .network import Entry, Shape, describe, draws, inputs_of, is_synchronized, takes_statistics
+from .rules import MEAN, SUM, Rows
+from .stages import Program, Stage
 
 
 class Slice(NamedTuple):
@@ -19,139 +19,216 @@ class Slice(NamedTuple):
     device: int
     start: int
     stop: int
-    #: Their fraction of the rows that a mean loss is taken over.
-    weight: float = 1
 
     @property
     def rows(self) -> int:
         return self.stop - self.start
 
 
-class Shares(NamedTuple):
-    """Rows for each busy device. They may come to more than the batch has, which takes filler."""
-
-    counts: list[int]
-    #: The only number of rows that the symbol takes, or 0 if it takes each share as it is.
-    block: int = 0
-
-    @property
-    def ranges(self) -> list[Slice]:
-        return ranges(self.counts)
-
-
 class Layout(NamedTuple):
-    """The trunk runs each round's slices side by side. The head runs once on each span."""
+    """All that decides which executors a step needs."""
 
     program: Program
-    shares: Shares
-    rounds: list[list[Slice]]
-    spans: list[Slice]
+    #: The rows of each device that has any.
+    shares: tuple[Slice, ...]
+    #: The rows that a loss sees together: each share, or the whole batch. A whole stage runs once
+    #: on each span.
+    spans: tuple[Slice, ...]
+    #: The runs of a sliced stage. None crosses the end of a share or of a span.
+    slices: tuple[Slice, ...]
+    #: The rows that a mean loss is taken over, for each share.
+    means_over: tuple[int, ...]
+    #: The rows that whole stages run on, filler included, if they can't take their spans' own.
+    filled: int = 0
+    #: Executors keep few activations, and compute the others again in the backward pass.
+    recomputes: bool = False
+    #: The most bytes for a cuDNN convolution's workspace, or 0 for MXNet's own choice.
+    workspace: int = 0
+    #: It is a trial's, in which no operator may wait for other devices.
+    alone: bool = False
 
     @property
     def direct(self) -> bool:
         """Whether each device runs one executor once, as in stock Module."""
-        return len(self.rounds) == 1 and not self.spans
+        return self.program.direct
 
     @property
-    def slices(self) -> list[Slice]:
-        return sorted(itertools.chain.from_iterable(self.rounds))
+    def keeps(self) -> bool:
+        """Whether all its activations stay on the devices until the backward pass."""
+        return all(stage.keeps for stage in self.program.stages)
+
+    def shape_of(self, entry: Entry, rows: int, span: int) -> Shape:
+        """An array's shape in a run of ``rows`` rows, within a span of ``span``."""
+        program = self.program
+        if not self.direct and program.trace.values[entry].rows:
+            return program.trace.values[entry].shape_for(rows)
+        return (program.shapes_for(self.filled or span) or program.graph.shapes)[entry]
+
+    def runs_of(self, stage: Stage) -> tuple[Slice, ...]:
+        return self.spans if stage.whole else self.slices
+
+    def span_of(self, rows: Slice) -> Slice:
+        return next(span for span in self.spans if span.start <= rows.start < span.stop)
+
+    def kept_bytes(self, device: int) -> int:
+        """The arrays that wait between stages, and two gradients as large as the largest."""
+        program, share = self.program, self.shares[device]
+        kept = [entry for entry in program.kept if program.trace.values[entry].rows]
+        sizes = [program.graph.bytes_of(entry) * share.rows // program.graph.rows for entry in kept]
+        return sum(sizes) + max(sizes, default=0)
 
 
-def split(rows: int, loads: Sequence[float], scope: str, usual: int) -> list[int]:
-    """Stock's shares, unless it has none, or a short batch would give a device more than usual."""
-    stock, largest = module_shares(rows, loads), max(module_shares(usual, loads))
-    if len(stock) == len(loads) and (scope == "device" or rows >= usual or max(stock) <= largest):
-        return stock
-    return fair_shares(rows, loads)
+class Form(NamedTuple):
+    """What a batch must have in common with another to run in the same way."""
+
+    graph: Graph
+    rows: int
+    is_train: bool
+    #: A backward pass will follow.
+    learns: bool
+    #: The rows of all the workers of a distributed job, where the loss is over all of them.
+    all_rows: int = 0
+    #: It came with filler, so stock would have given no device more rows than usual.
+    padded: bool = False
 
 
-def share_out(
-    programs: Programs, rows: int, loads: Sequence[float], scope: str, usual: int
-) -> Shares:
-    graph = programs.graph
-    if SYNCHRONIZED in graph.network.operators:
-        rows = max(rows, len(loads))
-    counts = split(rows, loads, scope, usual)
-    runs = {rows} if scope == "batch" else set(counts)
-    if runs == {graph.rows} or (not programs.fixed and all(map(graph.shapes_for, runs))):
-        return Shares(counts)
-    if scope == "batch" and rows <= graph.rows:
-        return Shares(fair_shares(graph.rows, loads))
-    blocks = fair_shares(math.ceil(rows / graph.rows), loads)
-    return Shares([count * graph.rows for count in blocks], graph.rows)
+class Arranger:
+    """Lays out one model's batches. The arguments are as for Module."""
+
+    def __init__(
+        self, loads: Sequence[float], scope: str, batch_norm: str, requests: Mapping[str, str]
+    ) -> None:
+        self._loads, self._scope, self._batch_norm = loads, scope, batch_norm
+        self._requests = requests
+        #: The rows of a full batch.
+        self.usual = 0
+        #: Each row must stay on the device that holds its state.
+        self.has_states = False
+
+    def counts(self, rows: int, padded: bool = False) -> list[int]:
+        """Stock's shares, unless it has none, or would give a device more rows than usual."""
+        stock, usual = module_shares(rows, self._loads), self.usual or rows
+        if self.has_states and rows < usual:
+            return [each.rows for each in _trimmed(ranges(self.counts(usual)), rows)]
+        within = rows >= usual or max(stock) <= max(module_shares(usual, self._loads))
+        if len(stock) == len(self._loads) and (within or (self._scope == "device" and not padded)):
+            return stock
+        return fair_shares(rows, self._loads)
+
+    def program(
+        self, graph: Graph, learns: bool, norms: frozenset[int] | None = None, once: bool = False
+    ) -> Program:
+        """Without ``norms``, the program is direct."""
+        key, requests = (learns, norms, once), self._requests if learns else {}
+        if key not in graph.derived:
+            program = Program(graph, requests, norms is None, norms or (), once)
+            repeated = [n for each in program.stages if program.repeats(each) for n in each.nodes]
+            if any(graph.nodes[n]["op"] == "RNN" and draws(graph.nodes[n]) for n in repeated):
+                program = Program(graph, requests, False, norms or (), twice=True)
+            graph.derived[key] = program
+        return graph.derived[key]
+
+    def rows_to_run(self, form: Form) -> int:
+        """The form's rows; or more, where a loss over a fixed number of rows needs filler."""
+        direct = self.program(form.graph, form.learns)
+        needs_filler = self._spans(form)[2] and direct.has_whole_loss()
+        return (
+            math.ceil(form.rows / form.graph.rows) * form.graph.rows if needs_filler else form.rows
+        )
+
+    def lay_out(self, form: Form, sizes: Sequence[int] | None) -> Layout:
+        """In slices of each device's size, or without ``sizes`` in whole shares."""
+        graph, (shares, spans, filled) = form.graph, self._spans(form)
+        pieces = shares if len(spans) == 1 else spans
+        slices = cut_up(pieces, sizes) if sizes else pieces
+        everyone = form.all_rows or form.rows
+        means_over = tuple(everyone if self._scope == "batch" else each.rows for each in shares)
+        norms = [
+            n for n, node in enumerate(graph.nodes) if form.is_train and takes_statistics(node)
+        ]
+        together = frozenset(n for n in norms if is_synchronized(graph.nodes[n]))
+        # SyncBatchNorm would wait for ever for a device that is idle.
+        if sizes is None and not (
+            together and (len(shares) < len(self._loads) or pieces != shares)
+        ):
+            direct = spans == shares and not filled and everyone == form.rows
+            program = self.program(graph, form.learns, None if direct else frozenset(), not direct)
+        else:
+            least = min(each.rows for each in slices)
+            lone = [n for n in norms if least * numbers_per_row(graph, graph.nodes[n]) == 1]
+            chosen = together.union(lone if self._batch_norm == "slice" else norms)
+            program = self.program(graph, form.learns, chosen)
+        if len(spans) > 1 and "RNN" in graph.network.operators:
+            _refuse_cut_time(program)
+        return Layout(program, shares, spans, slices, means_over, filled)
+
+    def _spans(self, form: Form) -> tuple[tuple[Slice, ...], tuple[Slice, ...], int]:
+        """The shares, the spans, and the rows that whole stages are filled to."""
+        graph, rows, direct = form.graph, form.rows, self.program(form.graph, form.learns)
+        shares, as_one = ranges(self.counts(rows, form.padded)), self._scope == "batch"
+        spans = (Slice(0, 0, rows),) if as_one else shares
+        if form.all_rows > rows:
+            _refuse_other_workers(direct)
+        if all(direct.shapes_for(span.rows) for span in spans):
+            return shares, spans, 0
+        if not as_one or rows > graph.rows:
+            if as_one and direct.has_whole_loss():
+                raise ValueError(
+                    f"loss_scope='batch' shows the loss the whole batch, but the symbol takes only "
+                    f"{graph.rows} rows. Write -1 or 0 for the batch size in its shapes, or pass "
+                    "loss_scope='device'."
+                )
+            blocks = fair_shares(math.ceil(rows / graph.rows), self._loads)
+            shares = _trimmed(ranges([count * graph.rows for count in blocks]), rows)
+            spans = cut_up(shares, [graph.rows] * len(shares))
+        return shares, spans, graph.rows * (spans[-1].rows != graph.rows)
 
 
-def ranges(counts: Sequence[int]) -> list[Slice]:
+def _refuse_cut_time(program: Program) -> None:
+    for node in program.graph.nodes if program.graph.rows > 1 else ():
+        if node["op"] == "RNN" and program.trace.values[inputs_of(node)[0]].rows == Rows(0):
+            raise ValueError(
+                f"The batch's rows reach {describe(node)} as its time axis, so each device would "
+                "get a part of every sequence. Give each time-major input a layout such as 'TNC', "
+                "or use one device."
+            )
+
+
+def _refuse_other_workers(program: Program) -> None:
+    trace = program.trace
+    totals = [e[0] for e, value in trace.values.items() if value.kind in (SUM, MEAN)]
+    readers = [
+        n
+        for n, node in enumerate(program.graph.nodes)
+        if n not in trace.linear and any(e[0] in totals for e in node["inputs"])
+    ]
+    for number in sorted(program.learning.intersection([*trace.whole, *readers]))[:1]:
+        raise ValueError(
+            "loss_scope='batch' shows the loss all workers' rows, but "
+            f"{describe(program.graph.nodes[number])} needs them in one place. "
+            "Pass loss_scope='device'."
+        )
+
+
+def _trimmed(shares: Sequence[Slice], rows: int) -> tuple[Slice, ...]:
+    return tuple(each._replace(stop=min(each.stop, rows)) for each in shares if each.start < rows)
+
+
+def ranges(counts: Sequence[int]) -> tuple[Slice, ...]:
     stops = itertools.accumulate(counts)
-    return [Slice(i, stop - count, stop) for i, (count, stop) in enumerate(zip(counts, stops))]
+    return tuple(Slice(i, stop - n, stop) for i, (n, stop) in enumerate(zip(counts, stops)))
 
 
-def cut_up(spans: Sequence[Slice], most: Sequence[int]) -> list[Slice]:
+def cut_up(spans: Sequence[Slice], most: Sequence[int]) -> tuple[Slice, ...]:
     """Each span in slices of at most its device's number of rows."""
-    return [
+    return tuple(
         Slice(span.device, start, min(start + most[span.device], span.stop))
         for span in spans
         for start in range(span.start, span.stop, most[span.device])
-    ]
+    )
 
 
-def in_rounds(slices: Sequence[Slice]) -> list[list[Slice]]:
+def in_turn(slices: Sequence[Slice]) -> list[Slice]:
+    """A slice of each device, and then the next of each, so that no device waits for Python."""
     queues = [list(own) for _, own in itertools.groupby(slices, lambda each: each.device)]
-    return [[each for each in turn if each] for turn in itertools.zip_longest(*queues)]
-
-
-def lay_out(programs: Programs, shares: Shares, most: Sequence[int], scope: str) -> Layout:
-    """``most`` has the largest slice for each device, busy or not."""
-    graph, total, whole_shares = programs.graph, sum(shares.counts), shares.ranges
-    blocks = cut_up(whole_shares, [shares.block or total] * len(most))
-    slices = cut_up(blocks, most)
-    synchronized = SYNCHRONIZED in graph.network.operators
-    if synchronized and not shares.block:
-        slices = _in_step(whole_shares, len(in_rounds(slices)))
-
-    program, spans = programs.whole, [Slice(0, 0, total)] if scope == "batch" else whole_shares
-    if spans != slices:
-        cut = programs.cut(rigid=bool(shares.block) and slices == blocks)
-        if cut.head and shares.block and not all(cut.head.accepts(span.rows) for span in spans):
-            _refuse_split_loss(cut, scope)
-            spans = blocks
-        program = cut if cut.head and spans != slices else program
-
-    def weighted(each: Slice) -> Slice:
-        over = total if scope == "batch" else shares.counts[each.device]
-        return each._replace(weight=each.rows / over)
-
-    spans = list(map(weighted, spans)) if program.head else []
-    layout = Layout(program, shares, in_rounds(list(map(weighted, slices))), spans)
-    if synchronized:
-        _check_in_step(layout, len(most))
-    return layout
-
-
-def _in_step(shares: list[Slice], rounds: int) -> list[Slice]:
-    """The same number of slices on every device."""
-    return [
-        Slice(share.device, share.start + part.start, share.start + part.stop)
-        for share in shares
-        for part in ranges(fair_shares(share.rows, [1] * rounds))
-    ]
-
-
-def _check_in_step(layout: Layout, devices: int) -> None:
-    head = layout.program.head
-    in_head = head and head.synchronized
-    if len(layout.rounds[-1]) < devices or (in_head and len(layout.spans) != devices):
-        raise ValueError(
-            f"SyncBatchNorm waits for all {devices} devices, but with shares of "
-            f"{layout.shares.counts} rows not all of them would run it equally often. Use slices "
-            "of two rows or more, or loss_scope='device'."
-        )
-
-
-def _refuse_split_loss(program: Program, scope: str) -> None:
-    if scope == "batch" and WHOLE in program.views.by_shape.loss_kinds():
-        raise ValueError(
-            f"loss_scope='batch' shows the loss the whole batch, but from "
-            f"{describe(program.start)} on, the symbol takes only {program.graph.rows} rows. "
-            "Write -1 or 0 for the batch size in its shapes, or pass loss_scope='device'."
-        )
+    return [each for turn in itertools.zip_longest(*queues) for each in turn if each]

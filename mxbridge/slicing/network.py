@@ -13,8 +13,7 @@ from typing import Any, Dict, Iterable, Iterator, Mapping, Sequence, Tuple
 
 import mxnet as mx
 
-from .shapes import Shape
-
+Shape = Tuple[int, ...]
 Node = Dict[str, Any]
 #: One array of a graph: a node's number, and which of its outputs.
 Entry = Tuple[int, int]
@@ -91,6 +90,10 @@ class Network:
     ) -> mx.sym.Symbol:
         """The symbol for these outputs, with some nodes replaced and others numbered after all."""
         nodes = [*(edits.get(number, node) for number, node in enumerate(self.nodes)), *added]
+        return self.symbol_of(nodes, outputs)
+
+    def symbol_of(self, nodes: Sequence[Node], outputs: Iterable[Entry]) -> mx.sym.Symbol:
+        """The symbol for other nodes, which are read by the same version's rules."""
         graph = {
             "nodes": nodes,
             "arg_nodes": [number for number, node in enumerate(nodes) if node["op"] == "null"],
@@ -146,9 +149,9 @@ def variable(name: str) -> Node:
 
 def alone(node: Node, names: Sequence[str], index: int = 0) -> mx.sym.Symbol:
     """One output of a node, as a symbol on new variables."""
-    inputs = [[1 + place, 0, 0] for place in range(len(names))]
-    added = [*map(variable, names), {**node, "inputs": inputs}]
-    return Network(mx.sym.var("unused")).build([(1 + len(names), index)], added=added)
+    inputs = [[place, 0, 0] for place in range(len(names))]
+    nodes = [*map(variable, names), {**node, "inputs": inputs}]
+    return Network(mx.sym.var("unused")).symbol_of(nodes, [(len(names), index)])
 
 
 def describe(node: Node) -> str:
@@ -165,6 +168,24 @@ def draws(node: Node) -> bool:
 def takes_statistics(node: Node) -> bool:
     """Whether a node is a BatchNorm that normalizes by the rows at hand in training."""
     return "BatchNorm" in node["op"] and not attribute(node, "use_global_stats", False)
+
+
+def is_synchronized(node: Node) -> bool:
+    """Whether a BatchNorm takes its statistics from all the devices."""
+    return (
+        node["op"] == "_contrib_SyncBatchNorm"
+        and takes_statistics(node)
+        and attribute(node, "ndev", 1) > 1
+    )
+
+
+def uses_cudnn(norm: Node, ctx: mx.Context) -> bool:
+    """Whether a BatchNorm moves its statistics in the forward pass, towards the unbiased variance.
+
+    MXNet's own kernels move them in the backward pass, towards the biased one.
+    """
+    on_gpu = ctx.device_type == "gpu"
+    return on_gpu and norm["op"] == "BatchNorm" and not attribute(norm, "cudnn_off", False)
 
 
 @functools.lru_cache(maxsize=4096)

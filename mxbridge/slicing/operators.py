@@ -8,9 +8,7 @@ from __future__ import annotations
 from typing import Callable
 
 from . import rules
-from .call import CONSTANT, MEAN, SUM, Answer, Call, Rows, Rule
-from .network import Network, attribute
-from .rules import along, batched
+from .rules import CONSTANT, MEAN, SUM, Answer, Call, Rows, Rule, along, batched
 
 UNARY = """
     Activation BlockGrad Cast Dropout _copy abs amp_cast arccos arccosh arcsin arcsinh arctan
@@ -143,25 +141,24 @@ TABLE: dict[str, Rule] = {
 }
 
 
-def _softmax_divisor(call: Call, rows: Rows) -> str | None:
-    normalization = call.get("normalization", "null")
-    if normalization == "null" or call.shapes[0] == call.shapes[1]:
+def _softmax_divisor(call: Call, rows: Rows) -> str:
+    if call.shapes[0] == call.shapes[1]:
         return SUM  # Labels that are probabilities are never normalized.
-    # "valid" leaves ignore_label out of its count even without use_ignore.
-    ignores = call.get("use_ignore") or call.get("ignore_label", -1) >= 0
-    return None if normalization == "valid" and ignores else MEAN
+    return {"null": SUM, "batch": MEAN, "valid": COUNTED}[call.get("normalization", "null")]
 
 
-def _make_loss_divisor(call: Call, rows: Rows) -> str | None:
+def _make_loss_divisor(call: Call, rows: Rows) -> str:
     normalization = call.get("normalization", "null")
     # "batch" divides by the product of all axes but the last.
     by_rows = normalization == "batch" and rows.axis < len(call.output) - 1
-    return None if normalization == "valid" else MEAN if by_rows else SUM
+    return COUNTED if normalization == "valid" else MEAN if by_rows else SUM
 
 
+#: A loss that divides by a count of labels or of values, as ``normalization="valid"`` does.
+COUNTED = "counted"
 #: The operators that make a gradient of their own, whatever comes after them. Each answers whether
-#: that is a SUM or a MEAN over the rows, or None if it is neither.
-LOSSES: dict[str, Callable[[Call, Rows], str | None]] = {
+#: that gradient is a SUM or a MEAN over the rows, or COUNTED.
+LOSSES: dict[str, Callable[[Call, Rows], str]] = {
     # They divide by the product of all axes but the first.
     **dict.fromkeys(REGRESSIONS, lambda call, rows: MEAN if rows.axis else SUM),
     **dict.fromkeys(["SVMOutput", "make_loss"], lambda call, rows: SUM),
@@ -176,20 +173,3 @@ SCALING = {
 }
 ADDING = {"add_n", "broadcast_add", "broadcast_sub", "elemwise_add", "elemwise_sub"}
 SHIFTING = {"_minus_scalar", "_plus_scalar", "_rminus_scalar"}
-
-
-def counted_labels(network: Network) -> dict[int, str | None]:
-    """The "valid" softmaxes that are means while no label is ``ignore_label``, with their labels.
-
-    That is the input which they come from unchanged, or None if the graph computes them.
-    """
-    found = {}
-    moves = {*RESHAPES, "BlockGrad", "Cast", "SwapAxis", "_copy", "squeeze", "transpose"}
-    for number, node in enumerate(network.nodes):
-        valid = node["op"] == "SoftmaxOutput" and attribute(node, "normalization") == "valid"
-        if valid and not attribute(node, "use_ignore") and attribute(node, "ignore_label", -1) < 0:
-            label = network.nodes[node["inputs"][1][0]]
-            while label["op"] in moves:
-                label = network.nodes[label["inputs"][0][0]]
-            found[number] = label["name"] if label["op"] == "null" else None
-    return found

@@ -9,14 +9,77 @@ from __future__ import annotations
 import functools
 import json
 import math
-from typing import Any, Iterable
+from dataclasses import dataclass
+from typing import Any, Callable, Iterable, NamedTuple, Optional, Union
 
 import mxnet as mx
 
 from ..batch.arrays import with_length
-from .call import CONSTANT, Answer, Call, Rows, Rule
-from .network import Network, alone
-from .shapes import Shape
+from .network import Network, Node, Shape, alone, attribute
+
+# How a batch's array follows from its slices' arrays: side by side, as their sum, as their mean
+# weighted by rows, as any one of them (no row is involved), or not at all (it has no rows, and
+# comes from a whole stage).
+ROWS, SUM, MEAN, CONSTANT, WHOLE = "rows", "sum", "mean", "constant", "whole"
+
+
+class Rows(NamedTuple):
+    """Along ``axis``, an array runs through the rows ``turns`` times.
+
+    That is once, unless axes were merged: a 'TN' array made flat has one turn for each time step.
+    """
+
+    axis: int
+    turns: int = 1
+
+
+@dataclass
+class Call:
+    """One use of an operator on a batch of ``size`` rows."""
+
+    node: Node
+    size: int
+    shapes: list[Shape]
+    #: For each input; None for one that has no rows, such as a weight.
+    rows: list[Rows | None]
+    #: Which of the operator's outputs is asked about, and its shape.
+    index: int
+    output: Shape
+    #: The axis of the output that grows with the batch, where shapes show one.
+    growing: int | None = None
+    #: Set by a rule that finds the batch size written into the node's attributes.
+    rigid: bool = False
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return attribute(self.node, name, default)
+
+    def axes(self, name: str, default: Any, ndim: int | None = None) -> list[int]:
+        """An attribute that names axes of the first input, counted from 0."""
+        given = self.get(name, default)
+        listed = [] if given is None else given if isinstance(given, (tuple, list)) else [given]
+        return [axis % (ndim or len(self.shapes[0])) for axis in listed]
+
+    def only(self, place: int = 0) -> Rows | None:
+        """The rows of this input, provided that no other has any."""
+        others = self.rows[:place] + self.rows[place + 1 :]
+        return None if any(others) else self.rows[place]
+
+    def paired(self, axes: dict[int, int]) -> int:
+        """The turns, if each input listed has the same rows on its axis and no other has any.
+
+        Otherwise 0. A constant in such a place has an entry for each row, and can't be cut.
+        """
+        found = set()
+        for place, (rows, shape) in enumerate(zip(self.rows, self.shapes)):
+            if (rows and rows.axis) != axes.get(place):
+                return 0
+            if rows:
+                found.add((rows.turns, shape[rows.axis]))
+        return found.pop()[0] if len(found) == 1 else 0
+
+
+Answer = Optional[Union[Rows, str]]
+Rule = Callable[[Call], Answer]
 
 
 def elementwise(call: Call) -> Rows | None:
@@ -267,7 +330,7 @@ def batch_dot(call: Call) -> Rows | None:
 
 
 def batch_norm(call: Call) -> Rows | None:
-    """In training it sees the slice, which is the one difference that slices are allowed."""
+    """Given its statistics, which in training are sums over the rows (see ``totals``)."""
     rows = call.only()
     return rows if rows and not call.index and [rows.axis] != call.axes("axis", 1) else None
 

@@ -1,286 +1,432 @@
-"""One batch on its way through a binding, forward and backward."""
+"""One batch on its way through the stages, forward and backward."""
 
 from __future__ import annotations
 
-import contextlib
-import weakref
-from typing import Iterator, Mapping, NamedTuple, Sequence
+import collections
+import itertools
+import threading
+from typing import Iterable, List, Mapping, Sequence, Tuple
 
 import mxnet as mx
 import numpy as np
+from mxnet.executor import Executor
 from mxnet.ndarray import NDArray
 
-from ..batch import arrays
-from ..fetch.forking import threads_paused
-from .binding import Binding, Runner
-from .call import SUM
-from .joining import cut, rows_of
-from .layout import Slice, in_rounds
-from .network import describe
-from .operators import LOSSES, NO_GRADIENT
-from .parts import Part, unrepeatable
-from .results import Results
-from .statistics import Statistics, damper, share_statistics
+from . import gpu
+from .binding import Binding, Run
+from .layout import Slice, in_turn
+from .network import Entry, inputs_of, takes_statistics, uses_cudnn
+from .rows import Held, filled, take
+from .rules import ROWS, SUM, WHOLE, Rows
+from .stages import Stage
+from .symbols import gradient_name
+from .totals import AddUp, Count, Statistics, Total
 
-
-class Facts(NamedTuple):
-    """What a step needs to know of its batch, besides the arrays."""
-
-    #: The real rows, and the filler that came after them.
-    rows: int
-    pad: int = 0
-    #: The rows in a slice of a full batch.
-    usual: int = 0
-    #: Outputs without rows are given for each device.
-    apart: bool = False
+#: An array in one part for each share; or, if it has no rows, for each span.
+Parts = List[Tuple[Slice, NDArray]]
 
 
 class Step:
-    """``inputs`` have the types that the graph takes, and all the rows that the layout runs.
+    """``inputs`` have the types that the graph takes. A missing one is zeros.
 
-    ``salt`` must differ from step to step. Each step's seeds come from the last step's, and such a
-    chain of 32-bit numbers would start to repeat within a long job.
+    :param salt: A number that differs from step to step. Each step's seeds come from the last
+        step's, and such a chain of 32-bit numbers would start to repeat within a long job.
+    :param add_up: Adds a count over the workers of a distributed job.
     """
 
     def __init__(
         self,
         binding: Binding,
-        inputs: Mapping[str, NDArray],
-        facts: Facts,
+        inputs: Mapping[str, Held],
         is_train: bool,
         salt: int = 0,
+        add_up: AddUp = float,
     ) -> None:
-        self.binding, self.inputs, self.facts, self.is_train = binding, inputs, facts, is_train
-        self.layout, self._program, self._salt = binding.layout, binding.layout.program, salt
-        self.results = Results(self.layout, facts.rows, facts.apart)
-        self._axes = {**binding.graph.axes, **binding.cut_states}
-        self.ran = False
-        #: The executors hold the activations of this step's only round.
-        self._warm = False
-        #: For each device, the span whose activations its head holds.
-        self._in_head: dict[int, Slice] = {}
-        self._seeds: dict[Slice, int] = {}
-        self._undo: list[Statistics] = []
-        self._dampers: list[Statistics] = []
-        vacate = weakref.WeakMethod(self._vacate)
-        binding.on_release = lambda: (method := vacate()) and method()
+        self._binding: Binding | None = binding
+        self.layout, self._program = binding.layout, binding.layout.program
+        self.inputs, self.is_train, self._salt, self._add_up = inputs, is_train, salt, add_up
+        self._stages, self._nodes = self._program.stages, binding.graph.nodes
+        #: The stages that have run forward. Those before ``_known`` have given their results.
+        self._done = self._known = 0
+        self._kept: dict[Entry, Held] = {}
+        self._outputs: dict[Entry, Held] = {}
+        #: Each array's gradient, in a term for each stage that reads it.
+        self._gradients: dict[Entry, list[Held]] = collections.defaultdict(list)
+        self._totals: dict[int, Total] = {}
+        self._seeds: np.random.SeedSequence | None = None
+        self._token = object()
+        self._heads: Mapping[int, Parts] = {}
+        #: It holds activations, or arrays between stages, for a backward pass still to come.
+        self.pending = False
 
-    def forward(self) -> None:
-        """Compute the outputs. In training, the slices will have to run again for the gradients."""
-        trunk, rounds = self._program.trunk, self.layout.rounds
-        if trunk and self.is_train and len(rounds) > 1:
-            self._prepare_to_repeat(trunk)
-        for turn in rounds if trunk else ():
-            self._trunk_forward(turn, self.is_train, last=len(rounds) == 1)
-        self._head_forward(self.layout.spans, self.is_train)
-        self.ran, self._warm = True, len(rounds) == 1
+    @property
+    def ran(self) -> bool:
+        """Whether the outputs have been computed."""
+        return self._known == len(self._stages)
 
-    def backward(self, out_grads: Sequence[NDArray] = ()) -> None:
-        """Leave the whole batch's gradient spread over the devices, for the kvstore to add up."""
-        layout, trunk = self.layout, self._program.trunk
-        if self._program.two_passes and not self.ran:
+    def forward(self, stop: int | None = None) -> None:
+        """Run the stages that haven't run yet, or only those before ``stop``."""
+        for stage in self._stages[self._done : stop]:
+            self._run_forward(stage)
+            self._finish_forward(stage)
+
+    def backward(self, heads: Mapping[int, Parts] = {}) -> None:
+        """Leave the whole batch's gradient spread over the devices, for the kvstore to add up.
+
+        :param heads: The gradients of some outputs, by index, in the parts that ``output`` gives.
+        """
+        last = self._program.last_learning
+        self.forward(last + self._stages[last].keeps)
+        self._begin_backward(heads)
+        for stage in reversed(self._stages[: last + 1]):
+            self._run_backward(stage)
+            self.forward()  # The last stage has given its results on the way.
+        self._end_backward()
+
+    def output(self, index: int) -> Parts:
+        if not self.ran:
             self.forward()
-        if (
-            trunk
-            and self.ran
-            and self.is_train
-            and not self._warm
-            and (out_grads or self._program.two_passes)
-        ):
-            self._refuse_other_draws(trunk)
-        while self._undo:
-            self._undo.pop().settle()
-        for replica in self.binding.replicas[len(layout.rounds[0]) if layout.direct else 0 :]:
-            replica.fresh.zero()
-        if not layout.direct:
-            self._clear_input_grads()
+        entry = self._program.graph.network.outputs[index]
+        if self.layout.direct:
+            return list(self._outputs[entry].parts.items())
+        held = self._outputs[entry]
+        return [(own, held.read(own)) for own in self._parts_of(held)]
 
-        early = self.ran
-        returned = self._head_backward(out_grads) if early else {}
-        for turn in layout.rounds if trunk else ():
-            if not self._warm:
-                self._trunk_forward(turn, self.is_train, last=True)
-            assert trunk is not None
-            self._backward(trunk, {r: self._trunk_heads(r, out_grads, returned) for r in turn})
-            while self._dampers:
-                self._dampers.pop().settle()
-        if not early:
-            self._head_forward(layout.spans, self.is_train)
-            self._head_backward(out_grads)
-        self.ran = True
+    def input_gradient(self, name: str) -> Parts:
+        """After ``backward``, for an input that asks for one. Empty if none reaches the input."""
+        terms = self._gradients[self._program.graph.network.variables[name], 0]
+        if self.layout.direct:
+            return [part for term in terms for part in term.parts.items()]
+        return [(own, _sum(terms, own)) for own in self._parts_of(terms[0])] if terms else []
 
-    def _refuse_other_draws(self, trunk: Part) -> None:
-        """The trunk is about to run again, for gradients that came from its first outputs."""
-        if node := unrepeatable(trunk):
-            raise ValueError(
-                f"backward(out_grads) runs each slice again, and {describe(node)} would draw other "
-                "numbers than the outputs had. Put the loss in the symbol, or use Dropout between "
-                "layers in place of its p."
+    def whole_output(self, index: int) -> NDArray:
+        """For a step with one span."""
+        entry = self._program.graph.network.outputs[index]
+        return Held(self._rows_of(entry), self.output(index)).read(self.layout.spans[0])
+
+    def whole_input_gradient(self, name: str) -> NDArray | None:
+        terms = self._gradients[self._program.graph.network.variables[name], 0]
+        return _sum(terms, self.layout.spans[0]) if terms else None
+
+    def executors(self) -> list[Executor]:
+        """Each busy device's one executor, if the step is direct and still has them."""
+        direct = self.layout.direct and self._binding is not None
+        runs = [
+            self.binding.runs[self._stages[0], span, False] for span in self.layout.spans if direct
+        ]
+        return [run.executor for run in runs]
+
+    def copy_inputs(self) -> None:
+        """For a step that runs after its batch's arrays may have been refilled."""
+        for held in self.inputs.values():
+            held.parts = {rows: array.copyto(mx.cpu()) for rows, array in held.parts.items()}
+
+    def vacate(self, binding: Binding | None = None) -> None:
+        """Let go of the executors, or only of these, unless a backward pass is still to come."""
+        if self.pending or self._binding is None or binding not in (None, self._binding):
+            return
+        self.forward()
+        for held in [*self._outputs.values(), *itertools.chain(*self._gradients.values())]:
+            held.parts = {rows: array.as_in_context(mx.cpu()) for rows, array in held.parts.items()}
+        self._binding = None
+
+    @property
+    def binding(self) -> Binding:
+        if self._binding is None:
+            raise RuntimeError(
+                "Another batch has taken this one's memory since its backward pass. Call forward() "
+                "again before another backward()."
             )
-        if trunk.draws and not self._seeds:
-            raise ValueError(
-                "Another module or shape has taken this one's memory between forward and backward, "
-                "and its random draws can't be repeated. Raise the memory limit, or set a "
-                "micro_batch below a device's share."
-            )
+        return self._binding
 
-    def _vacate(self) -> None:
-        self.results.move_to_host()
-        self._warm, self._in_head = False, {}
+    def _run_forward(self, stage: Stage) -> None:
+        if self._done < self._known and stage.keeps:
+            runs = {
+                rows: self.binding.runs[stage, rows, False] for rows in self.layout.runs_of(stage)
+            }
+            for rows, run in runs.items():
+                self._save(stage, run, rows)
+            return
+        self._take_over_totals()
+        self._draw_seeds(stage)
+        for turn in self._turns(stage):
+            runs = {rows: self.binding.runs[stage, rows, False] for rows in turn}
+            for rows, run in runs.items():
+                self._load(stage, run, rows)
+            self._line_up(stage)
+            for rows, run in runs.items():
+                self._execute(stage, run, rows)
+                self._save(stage, run, rows)
 
-    def _prepare_to_repeat(self, trunk: Part) -> None:
-        names = [name for name in trunk.variables if name in trunk.graph.network.auxiliary]
-        self._undo = [Statistics(replica, names) for replica in self.binding.replicas]
-        if trunk.draws:
-            drawn = mx.nd.random.randint(0, 2**31 - 1, 1, ctx=mx.cpu()).asscalar()
-            slices = self.layout.slices
-            seeds = np.random.SeedSequence([int(drawn), self._salt]).generate_state(len(slices))
-            self._seeds = dict(zip(slices, (seeds >> 1).tolist()))
+    def _finish_forward(self, stage: Stage) -> None:
+        if self._done == self._known:
+            for number in stage.gathers:
+                total = self._totals[number]
+                total.settle(self._add_up)
+                if isinstance(total, Statistics):
+                    total.move(in_forward=True)
+            self._known += 1
+        self._done += 1
+        if self._program.last_learning < 0:
+            self._drop(stage.reads, self._stages[self._done :])
 
-    def _load(self, runner: Runner, rows: Slice) -> None:
-        for name, target in runner.inputs.items():
-            if name in self.inputs:
-                cut(self.inputs[name], self._axes[name], rows.start, rows.stop).copyto(target)
+    def _begin_backward(self, heads: Mapping[int, Parts]) -> None:
+        binding, outputs = self.binding, self.binding.graph.network.outputs
+        self._take_over_totals()
+        binding.fresh.zero()
+        for gradients, masters in zip(binding.gradients, binding.masters):
+            for name, master in masters.items():
+                gradients[name].copyto(master)
+        self._gradients.clear()
+        self._heads = heads
+        for index, parts in heads.items() if not self.layout.direct else ():
+            entry = outputs[index]
+            self._gradients[entry].append(Held(self._program.trace.values[entry].rows, parts))
 
-    def _line_up(self, part: Part) -> None:
+    def _run_backward(self, stage: Stage) -> None:
+        index = self._stages.index(stage)
+        norms = [
+            self._totals[n]
+            for n in stage.gathers
+            if n in self._program.learning and n in self._totals
+        ]
+        for norm in norms:
+            if isinstance(norm, Statistics) and index < self._done:
+                norm.differentiate(self.binding.gradients)
+        if not stage.backward:
+            return
+        first = index == self._done
+        if stage.pulled:  # Another backward pass may follow, with other gradients.
+            self._draw_seeds(stage)
+        pulls = {entry: self._gradients.pop(entry, []) for entry in stage.pulled}
+        found = {entry: Held(self._rows_of(entry)) for entry in stage.learns}
+        unmoved = Snapshot(self._moved_in_forward(stage, first))
+        for turn in self._turns(stage):
+            runs = {rows: self.binding.runs[stage, rows, True] for rows in turn}
+            heads = {rows: self._pull(stage, run, rows, pulls) for rows, run in runs.items()}
+            self._line_up(stage)
+            for rows, run in runs.items():
+                if not stage.keeps:
+                    self._load(stage, run, rows)
+                    self._execute(stage, run, rows)
+                if first:
+                    self._save(stage, run, rows)
+                run.backward(heads[rows], self.is_train)
+                for entry, held in found.items():
+                    name = run.made.name_of(entry)
+                    self._write(
+                        held,
+                        entry,
+                        stage,
+                        rows,
+                        run.unloaded(name, run.input_gradients[name]),
+                        True,
+                    )
+        unmoved.restore()
+        for entry, held in found.items():
+            self._gradients[entry].append(held)
+        if first:
+            self._finish_forward(stage)
+        self._drop(stage.reads, [*self._stages[:index], *self._stages[self._done :]])
+
+    def _end_backward(self) -> None:
+        self.forward()
+        for number, total in reversed(list(self._totals.items())):
+            if isinstance(total, Statistics) and number in self._program.learning:
+                total.move(in_forward=False)
+        if len(self.layout.spans) < len(self.layout.shares):
+            self._spread_states()
+        if self._seeds is not None:
+            # The program's next draws must not be those that followed the first pass.
+            for share in self.layout.shares:
+                self._seed(len(self._stages), share)
+        self.pending, self._heads = False, {}
+        if not self.layout.direct:
+            self._kept.clear()
+            self._done = 0  # Another backward pass would need those arrays again.
+
+    def _turns(self, stage: Stage) -> Iterable[Sequence[Slice]]:
+        """The stage's runs, in groups that are started together."""
+        runs = self.layout.runs_of(stage)
+        return [runs] if stage.keeps else ([rows] for rows in in_turn(runs))
+
+    def _line_up(self, stage: Stage) -> None:
         """SyncBatchNorm blocks a CPU context's thread, which must have no copy left to make."""
-        if part.synchronized and self.binding.replicas[0].ctx.device_type != "gpu":
+        if stage.keeps and self.binding.synchronized:
             mx.nd.waitall()
 
-    def _backward(self, part: Part, heads: dict[Slice, list[NDArray]]) -> None:
-        """One round of backward passes, from these gradients of the part's outputs."""
-        for rows, own in heads.items() if part.synchronized else ():
-            heads[rows] = [h.as_in_context(self.binding.replicas[rows.device].ctx) for h in own]
-        self._line_up(part)
-        for rows, own in heads.items():
-            self.binding.runner(part, rows).backward(own)
-        for rows in heads if self.binding.input_grads else ():
-            self._collect_input_grads(self.binding.runner(part, rows), rows)
+    def _load(self, stage: Stage, run: Run, rows: Slice) -> None:
+        for entry in stage.reads:
+            name = run.made.name_of(entry)
+            held = self._kept.get(entry) or self.inputs.get(name)
+            if held is not None and name in run.inputs:
+                run.load(name, self._filled(stage, held, held.read(rows), rows))
+            elif name in run.inputs:
+                run.inputs[name][:] = 0
 
-    def _trunk_forward(self, turn: list[Slice], is_train: bool, last: bool) -> None:
-        """``last`` says that no other forward pass comes between this and the backward pass."""
-        trunk, binding, facts = self._program.trunk, self.binding, self.facts
-        assert trunk is not None
-        runners = [binding.runner(trunk, rows) for rows in turn]
-        for runner, rows in zip(runners, turn):
-            self._load(runner, rows)
-            replica = binding.replicas[rows.device]
-            found = is_train and last and damper(trunk, replica, rows, facts.usual, facts.pad > 0)
-            self._dampers += [found] if found else []
-        self._line_up(trunk)
-        for runner, rows in zip(runners, turn):
-            ctx = binding.replicas[rows.device].ctx
-            with _seeded(self._seeds[rows], ctx) if self._seeds else _AS_IT_IS:
-                outputs = runner.executor.forward(is_train)
-            if not self.ran:
-                # The next round overwrites them.
-                stay = self.layout.direct
-                self.results.trunk[rows] = (
-                    outputs if stay else [o.copyto(mx.cpu()) for o in outputs]
+    def _execute(self, stage: Stage, run: Run, rows: Slice) -> None:
+        if stage.draws and self._seeds is not None and not stage.keeps:
+            if threading.get_ident() != self.binding.thread:
+                raise RuntimeError(
+                    "Slices must repeat their random draws in the backward pass, and MXNet's "
+                    "generators are per thread. Call forward and backward in the same thread."
                 )
+            self._seed(self._stages.index(stage), rows)
+        run.executor.forward(self.is_train)
 
-    def _trunk_heads(
-        self, rows: Slice, out_grads: Sequence[NDArray], returned: dict[Slice, dict[str, NDArray]]
-    ) -> list[NDArray]:
-        """The gradients of a slice's outputs: the caller's, and then those from the head."""
-        program, trunk, heads = (
-            self._program,
-            self._program.trunk,
-            self._heads(False, out_grads, rows),
+    def _draw_seeds(self, stage: Stage) -> None:
+        if stage.draws and stage.backward and not stage.keeps and self._seeds is None:
+            drawn = int(mx.nd.random.randint(0, 2**31 - 1, 1, ctx=mx.cpu()).asscalar())
+            self._seeds = np.random.SeedSequence([drawn, self._salt])
+
+    def _seed(self, index: int, rows: Slice) -> None:
+        assert self._seeds is not None
+        own = np.random.SeedSequence([*self._seeds.generate_state(2), index, rows.start])
+        mx.random.seed(int(own.generate_state(1)[0] >> 1), self.binding.replicas[rows.device].ctx)
+
+    def _save(self, stage: Stage, run: Run, rows: Slice) -> None:
+        outputs, is_new = iter(run.outputs), self._done == self._known
+        for entry, array in zip(stage.writes, outputs):
+            array = run.unloaded(entry, array)
+            if entry in self._program.kept:
+                held = self._kept.setdefault(entry, Held(self._rows_of(entry)))
+                self._write(held, entry, stage, rows, array)
+            if is_new and entry in self.binding.graph.network.outputs:
+                held = self._outputs.setdefault(entry, Held(self._rows_of(entry)))
+                self._write(held, entry, stage, rows, array, lent=False)
+        for number in stage.gathers if is_new else ():
+            kind = Statistics if takes_statistics(self._nodes[number]) else Count
+            if number not in self._totals:
+                self._totals[number] = kind(self.layout, number, self.binding.arrays)
+            self._totals[number].gather(rows, [next(outputs) for _ in range(kind.TERMS)])
+
+    def _write(
+        self,
+        held: Held,
+        entry: Entry,
+        stage: Stage,
+        rows: Slice,
+        array: NDArray,
+        is_gradient: bool = False,
+        lent: bool = True,
+    ) -> None:
+        if self.layout.direct:
+            held.parts[rows] = array
+            return
+        layout, value = self.layout, self._program.trace.values[entry]
+        dtype, ctx = self.binding.graph.types[entry], self.binding.replicas[rows.device].ctx
+
+        def allocate(shape: tuple[int, ...]) -> NDArray:
+            if lent:
+                return self.binding.workspace.lend(held, shape, ctx, dtype)
+            return mx.nd.empty(shape, mx.cpu(), dtype)
+
+        within = (
+            layout.shares[rows.device] if value.rows and not stage.whole else layout.span_of(rows)
         )
-        if not program.two_passes:
-            return heads
-        assert trunk is not None
-        outputs = self.binding.runner(trunk, rows).outputs
-        # Every output needs an entry, though a loss or a BlockGrad never reads its own.
-        for place, output in list(enumerate(outputs))[len(heads) :]:
-            op = trunk.graph.nodes[trunk.outputs[place][0]]["op"]
-            unread = op in LOSSES or op in NO_GRADIENT or place >= program.borders[0].place
-            heads.append(output if unread else mx.nd.zeros(output.shape, mx.cpu(), output.dtype))
-        span = next(span for span in self.layout.spans if span.start <= rows.start < span.stop)
-        for name, place, learns in program.borders:
-            value = program.value(False, place)
-            if learns and value.rows:
-                start, stop = rows.start - span.start, rows.stop - span.start
-                heads[place] = rows_of(value, returned[span][name], start, stop)
-            elif learns:
-                heads[place] = returned[span][name] * (
-                    1 if value.kind == SUM else rows.rows / span.rows
+        if value.rows and stage.whole and layout.filled:
+            array = take(array.copyto(mx.cpu()), value.rows, layout.filled, 0, rows.rows)
+        held.write(
+            value._replace(kind=SUM) if is_gradient else value, rows, within, array, allocate
+        )
+
+    def _pull(
+        self, stage: Stage, run: Run, rows: Slice, pulls: Mapping[Entry, list[Held]]
+    ) -> list[NDArray]:
+        """Give a run the gradients of its results: as inputs, or else as its executor's heads."""
+        if self.layout.direct:
+            ctx, index = self.binding.replicas[rows.device].ctx, self.layout.spans.index(rows)
+            return [parts[index][1].as_in_context(ctx) for parts in self._heads.values()]
+        heads = list(run.outputs)  # The executor reads only those that it needs.
+        for entry, terms in pulls.items():
+            if terms:
+                pull = self._filled(stage, terms[0], _sum(terms, rows), rows, zeros=True)
+            else:
+                pull = mx.nd.zeros(
+                    run.made.shape_of(entry), mx.cpu(), self.binding.graph.types[entry]
                 )
-        return heads
+            if self._program.trace.values[entry].kind not in (ROWS, SUM, WHOLE):
+                pull = pull * (rows.rows / self.layout.span_of(rows).rows)
+            if stage.keeps:
+                heads[stage.writes.index(entry)] = pull
+            else:
+                run.load(gradient_name(entry), pull)
+        return heads if stage.keeps else []
 
-    def _head_forward(self, spans: Sequence[Slice], is_train: bool) -> None:
-        head = self._program.head
-        for turn in in_rounds(spans) if head else ():
-            assert head is not None
-            runners = [self.binding.runner(head, span) for span in turn]
-            for runner, span in zip(runners, turn):
-                self._load(runner, span)
-                for border in self._program.borders:
-                    self.results.border(border.place, span).copyto(runner.inputs[border.name])
-            self._line_up(head)
-            for runner, span in zip(runners, turn):
-                outputs = runner.executor.forward(is_train)
-                self.results.head[span] = [output.copyto(mx.cpu()) for output in outputs]
-                self._in_head[span.device] = span
+    def _filled(
+        self, stage: Stage, held: Held, array: NDArray, rows: Slice, zeros: bool = False
+    ) -> NDArray:
+        if not (stage.whole and self.layout.filled and held.rows):
+            return array
+        return filled(
+            array.as_in_context(mx.cpu()), held.rows, rows.rows, self.layout.filled, zeros
+        )
 
-    def _head_backward(self, out_grads: Sequence[NDArray]) -> dict[Slice, dict[str, NDArray]]:
-        """Each span's gradients for the trunk, on the host."""
-        head, returned = self._program.head, {}
-        learning = [border.name for border in self._program.borders if border.learns]
-        for turn in in_rounds(self.layout.spans):
-            assert head is not None
-            if any(self._in_head.get(span.device) != span for span in turn):
-                self._head_forward(turn, self.is_train)
-            self._backward(head, {span: self._heads(True, out_grads, span) for span in turn})
-            for span in turn:
-                gradients = self.binding.runner(head, span).input_grads
-                returned[span] = {name: gradients[name].copyto(mx.cpu()) for name in learning}
-        if head and len(self.layout.spans) < len(self.layout.shares.counts):
-            share_statistics(head, self.binding.replicas)
-        return returned
-
-    def _heads(self, in_head: bool, out_grads: Sequence[NDArray], rows: Slice) -> list[NDArray]:
+    def _moved_in_forward(self, stage: Stage, first: bool) -> list[NDArray]:
+        """The statistics that cuDNN would move a second time, as a BatchNorm runs again."""
+        if not self.is_train or not (self.binding.mirrors or not (stage.keeps or first)):
+            return []
+        norms = [self._nodes[n] for n in stage.nodes if n not in self._program.totals]
         return [
-            self.results.gradient(index, whole, rows)
-            for index, (whole, place) in enumerate(zip(out_grads, self._program.places))
-            if place[0] == in_head
+            replica.weights[self._nodes[entry[0]]["name"]]
+            for replica in self.binding.replicas[: len(self.layout.shares)]
+            for norm in (norms if gpu.is_gpu(replica.ctx) and not first else ())
+            if takes_statistics(norm) and uses_cudnn(norm, replica.ctx)
+            for entry in inputs_of(norm)[3:]
         ]
 
-    def _clear_input_grads(self) -> None:
-        graph, kept = self.binding.graph, self.binding.input_grads
-        for desc in graph.descs:
-            request = self.binding.replicas[0].requests[desc.name]
-            if request != "null" and desc.name not in kept:
-                dtype = graph.types[graph.network.variables[desc.name], 0]
-                counts, axis = self.layout.shares.counts, graph.axes[desc.name]
-                shapes = [arrays.with_length(desc.shape, axis, count) for count in counts]
-                kept[desc.name] = [mx.nd.zeros(shape, mx.cpu(), dtype) for shape in shapes]
-            elif request == "write":
-                for array in kept[desc.name]:
-                    array[:] = 0
+    def _spread_states(self) -> None:
+        """Give all devices the auxiliary states of the whole stages, which ran on the first."""
+        first, *others = self.binding.replicas
+        used = {self._nodes[n]["name"] for each in self._stages if each.whole for n in each.nodes}
+        for name in used.intersection(self.binding.graph.network.auxiliary):
+            for other in others:
+                after_queued_passes(first.weights[name]).copyto(other.weights[name])
 
-    def _collect_input_grads(self, runner: Runner, rows: Slice) -> None:
-        for name, sums in self.binding.input_grads.items():
-            if name not in runner.input_grads:
-                continue
-            term, axis = runner.input_grads[name].copyto(mx.cpu()), self._axes[name]
-            if axis < 0:
-                sums[rows.device] += term
-                continue
-            for share in self.layout.shares.ranges:
-                start, stop = max(rows.start, share.start), min(rows.stop, share.stop)
-                if start < stop:
-                    at = (*[slice(None)] * axis, slice(start - share.start, stop - share.start))
-                    sums[share.device][at] += cut(term, axis, start - rows.start, stop - rows.start)
+    def _take_over_totals(self) -> None:
+        if self.binding.filled_by is not self._token:
+            self.binding.filled_by = self._token
+            for total in self._totals.values():
+                total.restore()
 
+    def _drop(self, entries: Iterable[Entry], readers: Sequence[Stage]) -> None:
+        """Free the arrays that none of these stages reads."""
+        for entry in entries:
+            if entry in self._kept and not any(entry in stage.reads for stage in readers):
+                del self._kept[entry]
 
-_AS_IT_IS = contextlib.nullcontext()
+    def _rows_of(self, entry: Entry) -> Rows | None:
+        return None if self.layout.direct else self._program.trace.values[entry].rows
+
+    def _parts_of(self, held: Held) -> Sequence[Slice]:
+        return self.layout.shares if held.rows else self.layout.spans
 
 
-@contextlib.contextmanager
-def _seeded(seed: int, ctx: mx.Context) -> Iterator[None]:
-    # All CPU contexts share one generator, from which a prefetch thread's transforms draw too.
-    with _AS_IT_IS if ctx.device_type == "gpu" else threads_paused():
-        mx.random.seed(seed, ctx)
-        yield
+class Snapshot:
+    """Moving statistics as they are now, kept on the host."""
+
+    def __init__(self, arrays: Iterable[NDArray]) -> None:
+        self._saved = [(array, _on_host(array)) for array in arrays]
+
+    def restore(self, keep: float = 0) -> None:
+        """Undo their change since then, apart from the fraction ``keep``."""
+        for array, old in self._saved:
+            (old + (_on_host(array) - old) * keep if keep else old).copyto(array)
+
+
+def after_queued_passes(state: NDArray) -> NDArray:
+    """BatchNorm writes its state in the backward pass, which to the engine is a read.
+
+    So a later read may come first, unless there is a write between them.
+    """
+    state *= 1
+    return state
+
+
+def _on_host(state: NDArray) -> NDArray:
+    return after_queued_passes(state).copyto(mx.cpu())
+
+
+def _sum(terms: Sequence[Held], rows: Slice) -> NDArray:
+    parts = [term.read(rows) for term in terms]
+    return parts[0] if len(parts) == 1 else mx.nd.add_n(*(p.as_in_context(mx.cpu()) for p in parts))

@@ -1,4 +1,4 @@
-"""Follows the rows of a batch through a graph, to find what slices can compute."""
+"""Follows the rows of a batch through a graph, to find which nodes can run in slices."""
 
 from __future__ import annotations
 
@@ -6,21 +6,22 @@ import collections
 from typing import NamedTuple
 
 from ..batch.arrays import with_length
-from . import custom
-from .call import CONSTANT, MEAN, ROWS, SUM, WHOLE, Answer, Call, Rows
-from .graph import Graph
-from .network import Entry, Node, draws, inputs_of
-from .operators import (
-    ADDING,
-    FILLERS,
-    LOSSES,
-    NO_GRADIENT,
-    SCALING,
-    SHIFTING,
-    TABLE,
-    counted_labels,
+from .graph import Graph, Shapes
+from .network import (
+    Entry,
+    Node,
+    Shape,
+    attribute,
+    draws,
+    inputs_of,
+    takes_statistics,
+    with_attributes,
 )
-from .shapes import Shape
+from .operators import ADDING, FILLERS, LOSSES, SCALING, SHIFTING, TABLE
+from .rules import CONSTANT, MEAN, ROWS, SUM, WHOLE, Answer, Call, Rows
+
+# Even on weights alone, these must run once in a step.
+_ONCE = {"Custom", "IdentityAttachKLSparseReg", "SVMOutput"}
 
 
 class Value(NamedTuple):
@@ -29,7 +30,7 @@ class Value(NamedTuple):
     kind: str
     shape: Shape
     size: int
-    #: Where its rows lie. A WHOLE value has them too, if its rows only affect each other.
+    #: Where its rows lie, if its kind is ROWS.
     rows: Rows | None = None
 
     def shape_for(self, rows: int) -> Shape:
@@ -42,129 +43,170 @@ class Value(NamedTuple):
 class Trace:
     """The value of every array, from the table of operators.
 
-    :param rigid: Slices have just the number of rows that is written into the graph.
+    The output of a whole node has rows wherever its shape grows with the batch. Any cut along that
+    axis is exact for the nodes that treat it apart, whichever rows the entries came from.
+
     :param twice: Slices run twice, so their random draws must be repeatable.
-    :param by_shape: Take an operator's output to keep the rows wherever its shape does. That never
-        decides what is sliced, only how results are laid out and which losses count as means.
     """
 
-    def __init__(
-        self, graph: Graph, rigid: bool = False, twice: bool = False, by_shape: bool = False
-    ) -> None:
-        self.graph = graph
-        self._rigid, self._twice, self._by_shape = rigid or by_shape, twice, by_shape
+    def __init__(self, graph: Graph, twice: bool = False) -> None:
+        self.graph, self._twice = graph, twice
         self._wider = None if graph.fixed else graph.shapes_for(graph.rows + 1)
-        self._counted = counted_labels(graph.network)
         self.values: dict[Entry, Value] = {}
-        #: The loss nodes, each a SUM or a MEAN over the rows, or WHOLE.
+        #: The nodes that need all the rows at once.
+        self.whole: set[int] = set()
+        #: The nodes that depend on weights alone, which any stage computes for itself.
+        self.constant: set[int] = set()
+        #: The nodes that give each slice's term of a sum or a mean from other such terms.
+        self.linear: set[int] = set()
+        #: The sliced losses, each a SUM or a MEAN over the rows, or COUNTED.
         self.losses: dict[int, str] = {}
-        self.custom_calls: list[Call] = []
+        #: A Custom operator has the number of rows written into it, or has failed on another.
+        self.rigid = False
+        #: The sliced nodes with the batch size in their attributes, which ``edits`` changes.
+        self._sized: list[int] = []
         outputs = collections.defaultdict(list)
         for entry in graph.network.entries:
             outputs[entry[0]].append(entry)
-        for entries in outputs.values():
-            found = [self._value(entry) for entry in entries]
-            if any(value.kind == WHOLE for value in found):
-                found = [value._replace(kind=WHOLE) for value in found]
-            self.values.update(zip(entries, found))
+        for number, entries in outputs.items():
+            self._add(number, [self._call(entry) for entry in entries])
 
-    def loss_kinds(self) -> set[str]:
-        """Also of the outputs that take their gradient from the caller."""
-        network, kinds = self.graph.network, set(self.losses.values())
-        weights = {network.variables[name] for name in self.graph.weights}
-        for entry in network.outputs:
-            if weights & network.upstream([entry[0]], {*NO_GRADIENT, *LOSSES}):
-                kind = self.values[entry].kind
-                kinds.add({ROWS: SUM, CONSTANT: MEAN}.get(kind, kind))
-        return kinds
+    def edits(self, rows: int) -> dict[int, Node]:
+        """The nodes to replace, so that the sliced ones take this many rows."""
+        edits = {}
+        for number in self._sized if rows != self.graph.rows else ():
+            node, value = self.graph.nodes[number], self.values[number, 0]
+            assert value.rows is not None
+            shape = value.shape_for(rows)
+            if node["op"] == "slice":
+                end = with_length(
+                    tuple(attribute(node, "end")), value.rows.axis, shape[value.rows.axis]
+                )
+                edits[number] = with_attributes(node, end=end)
+            elif "eshape" in node["op"]:
+                plain = {**node, "op": "Reshape", "attrs": {}, "inputs": node["inputs"][:1]}
+                edits[number] = with_attributes(plain, shape=shape)
+            else:
+                edits[number] = with_attributes(node, shape=shape)
+        return edits
 
-    def _value(self, entry: Entry) -> Value:
-        graph, node, shape = self.graph, self.graph.nodes[entry[0]], self.graph.shapes[entry]
-        sources = [self.values[source] for source in inputs_of(node)]
-        kinds = {source.kind for source in sources} - {CONSTANT}
-        shapes, rows = [s.shape for s in sources], [s.rows for s in sources]
-        call = Call(node, graph.rows, shapes, rows, entry[1], shape, self._growing(entry))
-
-        if not sources:
-            answer = self._of_source(node, call)
-        elif not kinds:
-            answer = self._of_weights(entry[0], call)
-        elif any(rows) and shape and (kinds == {ROWS} or self._by_shape):
-            answer = self._of_rows(entry[0], call)
-        else:
-            answer = _of_totals(call, sources)
-        value = self._checked(entry, answer)
-        if value.kind == WHOLE and self._by_shape and call.growing is not None:
-            value = self._checked(entry, _likely_rows(call, call.growing))
-        if any(rows) and kinds != {ROWS}:
-            value = value._replace(kind=WHOLE)
-        return self._as_loss(entry[0], call, value) if node["op"] in LOSSES else value
-
-    def _of_source(self, node: Node, call: Call) -> Answer:
-        axis = self.graph.axes.get(node["name"], -1) if node["op"] == "null" else -1
-        if axis >= 0:
-            return Rows(axis)
-        if call.growing is None:
-            return CONSTANT
-        # MXNet has inferred the batch size for a state, a label or an RNN's first state.
-        alike = node["op"] == "null" or node["op"] in FILLERS
-        return Rows(call.growing) if alike and call.output[call.growing] == call.size else None
-
-    def _of_weights(self, number: int, call: Call) -> Answer:
-        op = call.node["op"]
-        if op == "Custom" and not self._by_shape:
-            return custom.probe(self.graph, number, call)
-        return None if op in ("IdentityAttachKLSparseReg", "SVMOutput") else CONSTANT
-
-    def _of_rows(self, number: int, call: Call) -> Answer:
-        op = call.node["op"]
-        if op == "Custom" and not self._by_shape:
-            return custom.probe(self.graph, number, call)
-        if op == "Custom":
-            self.custom_calls.append(call)
-        # cuDNN keeps the generator of a fused RNN's dropout to itself.
-        if op not in TABLE or (self._twice and op == "RNN" and draws(call.node)):
+    def shapes_for(self, rows: int) -> Shapes | None:
+        """Every array's shape after ``edits``, or None if a whole node can't take these rows."""
+        if self.rigid and rows != self.graph.rows:
             return None
-        answer = TABLE[op](call)
-        return None if call.rigid and not (self._rigid and self.graph.fixed) else answer
+        shapes = self.graph.shapes_for(rows, self.edits(rows) if self.graph.fixed else {})
+        with_rows = ((entry, value) for entry, value in self.values.items() if value.rows)
+        return (
+            shapes if shapes and all(shapes[e] == v.shape_for(rows) for e, v in with_rows) else None
+        )
 
-    def _as_loss(self, number: int, call: Call, value: Value) -> Value:
-        kind: str | None
-        if value.kind == ROWS and value.rows:
-            kind = LOSSES[call.node["op"]](call, value.rows)
-        elif value.kind == CONSTANT:
-            kind = MEAN  # A penalty on the weights counts once, however many slices there are.
-        else:
-            kind = None if call.get("normalization") == "valid" else value.kind
-        if number in self._counted and (self.graph.ignores_labels or not self._counted[number]):
-            kind = None
-        self.losses[number] = kind or WHOLE
-        return value if kind else value._replace(kind=WHOLE)
-
-    def _growing(self, entry: Entry) -> int | None:
-        shape, wider = self.graph.shapes[entry], (self._wider or self.graph.shapes)[entry]
+    def _call(self, entry: Entry) -> Call:
+        node, shape = self.graph.nodes[entry[0]], self.graph.shapes[entry]
+        sources = [self.values[source] for source in inputs_of(node)]
+        wider = self._wider[entry] if self._wider else shape
         axes = [axis for axis, pair in enumerate(zip(shape, wider)) if pair[0] != pair[1]]
-        return axes[0] if len(axes) == 1 and len(shape) == len(wider) else None
+        growing = axes[0] if len(axes) == 1 and len(shape) == len(wider) else None
+        shapes, rows = [each.shape for each in sources], [each.rows for each in sources]
+        return Call(node, self.graph.rows, shapes, rows, entry[1], shape, growing)
 
-    def _checked(self, entry: Entry, answer: Answer) -> Value:
+    def _add(self, number: int, calls: list[Call]) -> None:
+        node = calls[0].node
+        found = [self._checked(number, call, self._answer(number, call)) for call in calls]
+        # A size in the attributes must be the batch's, and not a number that happens to equal it.
+        sized = any(call.rigid for call in calls)
+        if not all(found) or (sized and self._wider):
+            self.whole.add(number)
+            found = [self._checked(number, call, self._of_whole(call)) for call in calls]
+            found = [value or Value(WHOLE, c.output, c.size) for value, c in zip(found, calls)]
+        values = [value for value in found if value]
+        if number in self.whole:
+            self.linear.discard(number)
+        elif node["op"] in LOSSES and values[0].rows:
+            self.losses[number] = LOSSES[node["op"]](calls[0], values[0].rows)
+        elif node["op"] in LOSSES:
+            # A penalty on the weights counts once, however many slices there are.
+            self.losses[number] = SUM if values[0].kind == SUM else MEAN
+        elif values[0].kind == CONSTANT and {e[0] for e in inputs_of(node)} <= self.constant:
+            self.constant.add(number)
+        elif values[0].rows and (sized or node["op"] in FILLERS):
+            self._sized.append(number)
+        self.values.update(((number, call.index), value) for call, value in zip(calls, values))
+
+    def _answer(self, number: int, call: Call) -> Answer:
+        node, op = call.node, call.node["op"]
+        kinds = [self.values[source].kind for source in inputs_of(node)]
+        if not kinds:
+            return self._of_source(call)
+        if takes_statistics(node) and not self._has_own_weights(node):
+            return None
+        counts = op in LOSSES and call.get("normalization") == "valid"
+        if counts and (not any(call.rows) or self.graph.types[number, 0].itemsize < 4):
+            return None
+        if any(call.rows):
+            # cuDNN keeps the generator of a fused RNN's dropout to itself.
+            known = op in TABLE and not (self._twice and op == "RNN" and draws(node))
+            return TABLE[op](call) if known and call.output else None
+        if set(kinds) == {CONSTANT}:
+            return None if op in _ONCE or draws(node) or takes_statistics(node) else CONSTANT
+        self.linear.add(number)
+        return _of_terms(call, kinds)
+
+    def _of_source(self, call: Call) -> Answer:
+        node, graph = call.node, self.graph
+        if node["op"] == "null" and node["name"] in graph.weights:
+            return CONSTANT
+        if node["op"] == "null" and node["name"] in graph.axes:
+            declared = graph.axes[node["name"]]
+            return Rows(declared) if declared >= 0 else CONSTANT
+        # A state, a label or an RNN's first state, with the batch size inferred or written in.
+        sized = [axis for axis, length in enumerate(call.output) if length == call.size]
+        axis = call.growing if self._wider else next(iter(sized), None)
+        if axis in sized and (node["op"] == "null" or node["op"] in FILLERS):
+            return Rows(axis or 0)
+        return None if node["op"] in _ONCE or draws(node) else CONSTANT
+
+    def _has_own_weights(self, norm: Node) -> bool:
+        sources = [self.graph.nodes[entry[0]] for entry in inputs_of(norm)[1:]]
+        return all(each["op"] == "null" and each["name"] in self.graph.weights for each in sources)
+
+    def _of_whole(self, call: Call) -> Rows | None:
+        shape, size, axis = call.output, call.size, call.growing
+        divides = bool(shape) and shape[0] % size == 0 and any(call.rows)
+        if axis is None and divides and call.node["op"] == "Custom" and shape[0] >= 2 * size:
+            # Such as a fixed number of regions, sampled from all the images.
+            self._wider, self.rigid = None, True
+        if axis is None and divides and not self._wider:
+            axis = 0
+        if axis is None:
+            return None
+        pairs = zip(call.rows, call.shapes)
+        turns = [rows.turns for rows, given in pairs if rows and given[rows.axis] == shape[axis]]
+        return Rows(axis, turns[0] if turns else 1)
+
+    def _checked(self, number: int, call: Call, answer: Answer) -> Value | None:
         """The answer as a value, provided that the shapes at two batch sizes bear it out."""
-        shape, size = self.graph.shapes[entry], self.graph.rows
-        if isinstance(answer, Rows):
+        shape, size = call.output, call.size
+        if answer is None or 0 in shape:
+            return None
+        if not isinstance(answer, Rows):
+            value = Value(answer, shape, size)
+        elif answer.axis < len(shape) and shape[answer.axis] % (size * answer.turns) == 0:
             value = Value(ROWS, shape, size, answer)
-            fits = answer.axis < len(shape) and shape[answer.axis] % (size * answer.turns) == 0
         else:
-            value, fits = Value(answer or WHOLE, shape, size), True
-        if (
-            fits
-            and 0 not in shape
-            and (not self._wider or value.shape_for(size + 1) == self._wider[entry])
-        ):
-            return value
-        return Value(WHOLE, shape, size)
+            return None
+        grows_so = not self._wider or value.shape_for(size + 1) == self._wider[number, call.index]
+        return value if grows_so else None
 
 
-def _of_totals(call: Call, sources: list[Value]) -> Answer:
-    op, kinds = call.node["op"], [source.kind for source in sources]
+def trace_of(graph: Graph, twice: bool = False) -> Trace:
+    if twice not in graph.derived:
+        graph.derived[twice] = Trace(graph, twice)
+    return graph.derived[twice]
+
+
+def _of_terms(call: Call, kinds: list[str]) -> Answer:
+    """Whether an operator on sums or means over the rows gives a sum or a mean again."""
+    op = call.node["op"]
     if op in ADDING or op in SHIFTING:
         # A constant term comes out once from a mean of slices, but many times from their sum.
         terms = {MEAN if kind == CONSTANT else kind for kind in kinds}
@@ -172,10 +214,3 @@ def _of_totals(call: Call, sources: list[Value]) -> Answer:
         return terms.pop() if terms in ({SUM}, {MEAN}) else None
     floats = op == "Cast" and str(call.get("dtype")).startswith("float")
     return kinds[0] if (op in SCALING or floats) and kinds[0] in (SUM, MEAN) else None
-
-
-def _likely_rows(call: Call, axis: int) -> Rows:
-    for rows, shape in zip(call.rows, call.shapes):
-        if rows and shape[rows.axis] == call.output[axis]:
-            return Rows(axis, rows.turns)
-    return Rows(axis)

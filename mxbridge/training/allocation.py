@@ -7,12 +7,10 @@ from typing import Any, Sequence
 import mxnet as mx
 from mxnet.ndarray import NDArray
 
-from ..slicing.binding import fusion
+from ..slicing.binding import Replica, fusion
 from ..slicing.gradients import like
-from ..slicing.graph import Graph
+from ..slicing.graph import Graph, with_rows
 from ..slicing.network import RECOMPUTED
-from ..slicing.replica import Replica
-from ..slicing.shapes import with_rows
 
 
 def allocate(group: Any, graph: Graph, shares: Sequence[int], small: bool) -> list[Replica]:
@@ -83,4 +81,4 @@ def _replica(
     group: Any, device: int, weights: dict[str, NDArray], gradients: dict[str, NDArray]
 ) -> Replica:
     ctx, groups = group.contexts[device], group.group2ctxs[device]
-    return Replica(ctx, group.grad_req, weights, gradients, {}, groups)
+    return Replica(ctx, weights, gradients, {}, groups)

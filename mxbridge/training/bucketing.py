@@ -9,7 +9,7 @@ from typing import Any, Callable, Sequence
 import mxnet as mx
 from mxnet.io import DataDesc
 
-from ..slicing.shapes import as_descs, count_rows, with_rows
+from ..slicing.graph import as_descs, count_rows, with_rows
 from . import stock
 from .feeding import places_of
 from .module import Module, SlicedLoops
@@ -18,7 +18,7 @@ from .state import DEFAULT_SCOPE
 
 
 class BucketingModule(SlicedLoops, stock.BucketingModule):
-    """An ``mx.mod.BucketingModule`` with the sources and the four keywords of :class:`Module`.
+    """An ``mx.mod.BucketingModule`` with the sources and the five keywords of :class:`Module`.
 
     Under ``memory_limit`` each bucket gets a slice size of its own, and all stay within the one
     limit together.
@@ -39,13 +39,15 @@ class BucketingModule(SlicedLoops, stock.BucketingModule):
         micro_batch: int | None = None,
         memory_limit: float | str | None = None,
         loss_scope: str = DEFAULT_SCOPE,
-        recompute: bool | str = False,
+        recompute: bool | str = "auto",
+        batch_norm: str = "share",
     ) -> None:
         self._keywords = {
             "micro_batch": micro_batch,
             "memory_limit": memory_limit,
             "loss_scope": loss_scope,
             "recompute": recompute,
+            "batch_norm": batch_norm,
         }
         self._job = self._new_job(context, work_load_list, group2ctxs)
         rest = work_load_list, fixed_param_names, state_names, group2ctxs, compression_params

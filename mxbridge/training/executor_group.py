@@ -1,9 +1,13 @@
-"""Stock's executor group, running a batch's real rows in slices."""
+"""Stock's executor group, running a batch's real rows through the stages."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import types
+import warnings
+import weakref
+import zlib
 from typing import Any, Callable, Sequence
 
 import mxnet as mx
@@ -12,90 +16,117 @@ from mxnet.io import DataDesc
 from mxnet.module.executor_group import DataParallelExecutorGroup, _merge_multi_context
 from mxnet.ndarray import NDArray
 
-from ..memory import gpu
-from ..memory.slicer import Slicer
-from ..memory.trial import Model
-from ..slicing.binding import Binding, Runner
-from ..slicing.joining import add_zeros, concat, cut
-from ..slicing.network import Network
-from ..slicing.replica import Replica
-from ..slicing.shapes import as_descs, batch_axis, count_rows
-from ..slicing.statistics import after_queued_passes
-from ..slicing.step import Step
+from ..memory.ledger import Account
+from ..memory.planner import Options, Planner
+from ..slicing import gpu
+from ..slicing.binding import Replica
+from ..slicing.graph import as_descs, batch_axis, count_rows, numbers_per_row
+from ..slicing.layout import Form, Slice, ranges
+from ..slicing.network import Network, inputs_of, takes_statistics
+from ..slicing.rows import Held, filled, join, take
+from ..slicing.rules import SUM, Rows
+from ..slicing.step import Parts, Snapshot, Step, after_queued_passes
+from ..slicing.totals import AddUp
+from ..slicing.tracing import Value, trace_of
 from . import allocation, metrics
-from .feeding import Case, Cases, fed, filled
-from .job import Job
+from .feeding import Case, Cases
 from .loops import Output
 from .sources import Fields, mismatch
 from .stock import in_legacy_mode, joining_axis
 
+# A result goes to its device, as in stock, if it takes at most this part of the memory limit.
+_SMALL = 0.02
+# The backward pass of these never reads their output.
+_FORGETFUL = {"BlockGrad", "Convolution", "FullyConnected", "MakeLoss", "make_loss", "BatchNorm"}
+
+
+class Job:
+    """What a module shares with its executor group, and a BucketingModule with all its buckets."""
+
+    def __init__(self, options: Options) -> None:
+        self.options, self.account = options, Account(options.devices, options.memory_limit)
+        #: The backward pass follows at once, so nobody can refill the batch before it.
+        self.at_once = False
+        #: A number that differs from step to step.
+        self.salt = 0
+        #: Adds a number over all workers, if the loss is to see all their rows.
+        self.add_up: AddUp | None = None
+        #: The group that ran the last batch. No other keeps a batch.
+        self.latest: weakref.ref[SlicedGroup] | None = None
+        self.has_predicted = False
+
+    def has_room_for(self, size: int) -> bool:
+        """Whether a result of ``size`` bytes may lie on a device."""
+        return size <= self.account.limit * _SMALL
+
 
 def _derived(get: Callable[[Any], Any]) -> Any:
-    """An attribute that follows from the current binding. What stock's code sets is ignored."""
+    """An attribute that follows from the current step. What stock's code sets is ignored."""
     return property(in_legacy_mode(get), lambda self, value: None)
 
 
 class SlicedGroup(DataParallelExecutorGroup):
-    """``labels`` are the module's label names. ``replicas`` are arrays that exist already."""
+    """``labels`` are the module's label names."""
 
-    def __init__(
-        self,
-        *stock: Any,
-        job: Job,
-        labels: Sequence[str] = (),
-        replicas: Sequence[Replica] = (),
-        **more: Any,
-    ) -> None:
-        self.job, self._module_labels, self.replicas = job, labels, list(replicas)
+    def __init__(self, *stock: Any, job: Job, labels: Sequence[str] = (), **more: Any) -> None:
+        self.job, self._module_labels = job, labels
+        self.replicas: list[Replica] = []
         self._case: Case | None = None
         self._step: Step | None = None
-        #: Someone has asked for ``execs``.
-        self._shown = False
         super().__init__(*stock, **more)
 
     def bind_exec(
         self, data_shapes: Any, label_shapes: Any, shared_group: Any = None, reshape: bool = False
     ) -> None:
-        data, labels = as_descs(data_shapes), as_descs(label_shapes)
+        data, labels, job = as_descs(data_shapes), as_descs(label_shapes), self.job
         if not reshape:
             unnamed = [name for name in self.param_names if name.endswith("label")]
             unfed = [*self.state_names, *self._module_labels, *unnamed * (not self._module_labels)]
-            model = Model(self.grad_req, self.replicas)
-            job, network = self.job, Network(self.symbol)
-            self.slicer = Slicer(network, job.options, job.budget, job.account, model, unfed)
+            requests = {name: asked for name, asked in self.grad_req.items() if asked != "null"}
+            network = Network(self.symbol)
+            self.planner = Planner(
+                network, job.options, job.account, requests, self.replicas, unfed
+            )
+            self.planner.arranger.has_states = bool(self.state_names)
         known = [name for name in self._module_labels if name in self.arg_names]
-        self._cases = Cases(self.job, self.slicer, data, labels, known)
-        self.batch_size = self.slicer.usual = count_rows(data + labels)
+        self._cases = Cases(self.planner, data, labels, known)
+        self.batch_size = self.planner.arranger.usual = count_rows(data + labels)
         self._describe(data, labels)
-        self._case = self._step = None
+        self._forget_batch()
+        #: The gradients of the data, where they add up from step to step.
+        self._input_sums: dict[str, list[NDArray]] = {}
         if not self.replicas:
-            self._allocate(data + labels, shared_group)
+            self._allocate(shared_group)
         self._collect_arrays()
 
     def reshape(self, data_shapes: Any, label_shapes: Any) -> None:
         if (data_shapes, label_shapes or []) != (self._cases.data, self._cases.labels):
             self.bind_exec(data_shapes, label_shapes, reshape=True)
 
-    def check_memory(self) -> None:
-        self.slicer.check(self._cases.data + self._cases.labels, run=True)
+    def needs_all_rows(self) -> bool:
+        """Whether the step would change if the loss saw other workers' rows, as it is to."""
+        if self.job.options.loss_scope != "batch":
+            return False
+        trace = trace_of(self._bound_form().graph)
+        return bool(trace.whole or trace.linear or set(trace.losses.values()) - {SUM})
 
-    def _allocate(self, descs: list[DataDesc], shared_group: Any) -> None:
-        plan, options = self.slicer.plan(descs), self.job.options
-        counts = self.slicer.shares(plan, self.batch_size).counts
-        counts, graph = counts + [1] * (len(self.contexts) - len(counts)), plan.programs.graph
+    def _bound_form(self) -> Form:
+        graph = self.planner.graph(self._cases.data + self._cases.labels)
+        return Form(graph, self.batch_size, self.for_training, self.planner.learns)
+
+    def _allocate(self, shared_group: Any) -> None:
+        form, options = self._bound_form(), self.job.options
+        counts = [share.rows for share in self.planner.arranger.lay_out(form, None).shares]
+        counts += [1] * (len(self.contexts) - len(counts))
         if shared_group is not None:
-            self.replicas += allocation.borrow(self, graph, counts, shared_group)
+            self.replicas += allocation.borrow(self, form.graph, counts, shared_group)
             return
-        self.slicer.check(descs, run=False)
-        planned = options.memory_limit is not None
-        for ctx in self.contexts if planned else ():
+        self.job.account.check_weights()
+        small = bool(options.micro_batch or options.memory_limit)
+        self.replicas += allocation.allocate(self, form.graph, counts, small)
+        self.job.account.is_allocated = True
+        for ctx in self.job.account.ledgers:
             gpu.empty_pool(ctx)
-        self.replicas += allocation.allocate(self, graph, counts, options.limited)
-        for ctx in self.contexts if planned else ():
-            gpu.empty_pool(ctx)
-        self.slicer.model.in_use = False
-        self.check_memory()
-        self.slicer.model.in_use = True
 
     def _describe(self, data: list[DataDesc], labels: list[DataDesc]) -> None:
         self.data_shapes, self.label_shapes = data, labels or None
@@ -112,70 +143,38 @@ class SlicedGroup(DataParallelExecutorGroup):
         self.grad_arrays = gradients if self.for_training else None
         self.has_sparse_weights = any(each[0].stype != "default" for each in self.param_arrays)
 
-    def _binding(self) -> Binding:
-        """The last batch's, or that for the bound shapes, with room for its executors."""
-        if self._case:
-            binding, cost = self._case.binding, self._case.cost
-        else:
-            descs = self._cases.data + self._cases.labels
-            # A Custom operator's trial may need a real batch.
-            custom = "Custom" in self.slicer.network.operators
-            plan = self.slicer.plan(descs) if custom else self.slicer.settled(descs, {})
-            binding, cost = self.slicer.binding(plan, self.slicer.shares(plan, self.batch_size))
-            binding.pinned = True
-        self.job.budget.residents.use(binding, cost, may_grow=False)
-        return binding
+    def _forget_batch(self) -> None:
+        self._case = self._step = None
+        self._labels: Sequence[NDArray] = ()
+        #: The outputs given out before a backward pass in slices, each with its checksum.
+        self._given: list[tuple[NDArray, int]] = []
+        self._dampers: list[tuple[Snapshot, float]] = []
 
-    def _runners(self) -> list[Runner]:
-        return self._binding().main_runners()
+    def _direct_executors(self) -> list[Executor]:
+        """Each busy device's one executor, if the last batch or else the bound one has such."""
+        step = self._step
+        if step is None and self.planner.is_ample(self._bound_form()):
+            step = self.planner.step(self._bound_form(), {})
+        return step.executors() if step else []
+
+    def _executors(self) -> list[Executor]:
+        direct = self._direct_executors()
+        return direct + [_Share(self, each) for each in range(len(direct), len(self.contexts))]
+
+    def _shares(self) -> Sequence[Slice]:
+        counts = self.planner.arranger.counts(self.batch_size)
+        return self._step.layout.shares if self._step else ranges(counts)
 
     def _inputs(self, names: Sequence[str]) -> list[list[tuple[slice, NDArray]]]:
         pairs = list(zip(self.slices, self.execs))
         return [[(rows, each.arg_dict.get(name)) for rows, each in pairs] for name in names]
 
-    def _input_grads(self) -> list[list[NDArray]]:
-        binding = self._binding()
-        if binding.layout.direct or not binding.input_grads:
-            runners = self._runners()[: len(binding.layout.shares.counts)]
-            return [[each.input_grads.get(name) for each in runners] for name in self.data_names]
-        return [binding.input_grads[name] for name in self.data_names]
-
-    def _executors(self) -> list[Executor]:
-        """After slices, each shows the outputs and the data's gradients of its device's share."""
-        step, self._shown = self._step and self.finished(), True
-        binding, executors = self._binding(), [runner.executor for runner in self._runners()]
-        if head := binding.layout.program.head:
-            spans = {span.device: span for span in binding.layout.spans}
-            for device, executor in enumerate(executors):
-                inputs = binding.runner(head, spans.get(device, spans[0])).inputs
-                self._show_all_arrays(executor, self.replicas[device], inputs)
-        if step and not step.layout.direct:
-            shares = zip(executors, step.results.for_metric())
-            for device, (executor, (_, outputs)) in enumerate(shares):
-                sums = {name: own[device] for name, own in step.binding.input_grads.items()}
-                executor.outputs, executor._output_dict = outputs, None
-                executor.grad_dict.update(sums)
-                executor.grad_arrays = list(executor.grad_dict.values())
-        return executors
-
-    def _show_all_arrays(
-        self, executor: Executor, replica: Replica, inputs: dict[str, NDArray]
-    ) -> None:
-        """Also the head's. Code that clips or reads gradients by executor would miss them."""
-        arrays = {**replica.states, **inputs, **replica.weights, **executor.arg_dict}
-        gradients = {**executor.grad_dict, **replica.gradients}
-        executor._symbol = self.symbol
-        executor._arg_dict = executor._grad_dict = executor._aux_dict = None
-        executor.arg_arrays = [arrays[name] for name in self.arg_names]
-        executor.grad_arrays = [gradients.get(name) for name in self.arg_names]
-        executor.aux_arrays = [arrays[name] for name in self.aux_names]
-
     execs = _derived(lambda self: self._executors())
-    slices = _derived(lambda self: [slice(*s[1:3]) for s in self._binding().layout.shares.ranges])
+    slices = _derived(lambda self: [slice(*share[1:]) for share in self._shares()])
     data_arrays = _derived(lambda self: self._inputs(self.data_names))
     label_arrays = _derived(lambda self: self._inputs(self.label_names) or None)
     input_grad_arrays = _derived(
-        lambda self: self._input_grads() if self.inputs_need_grad else None
+        lambda self: self.get_input_grads(False) if self.inputs_need_grad else None
     )
 
     def set_params(self, arg_params: Any, aux_params: Any, allow_extra: bool = False) -> None:
@@ -190,7 +189,7 @@ class SlicedGroup(DataParallelExecutorGroup):
             Executor.copy_params_from(holder, arg_params, aux_params, allow_extra)
         if self._case and not self.for_training:
             # For prediction, MKLDNN's fused operators keep copies of the weights.
-            self.job.budget.residents.clear()
+            self.job.account.clear()
 
     def get_params(self, arg_params: Any, aux_params: Any) -> None:
         self.run_waiting_pass()
@@ -205,82 +204,154 @@ class SlicedGroup(DataParallelExecutorGroup):
     def forward(
         self, data_batch: Any, is_train: bool | None = None, declared: Fields | None = None
     ) -> None:
-        self.run_waiting_pass()
         job, is_train = self.job, self.for_training if is_train is None else bool(is_train)
+        earlier, latest = self._case, job.latest() if job.latest else None
+        if latest is not None:
+            latest.run_waiting_pass()
+            latest._forget_batch()
+        job.latest = weakref.ref(self)
         batch = self._cases.parse(data_batch, declared, is_train)
-        self._step, self._labels = None, batch.arrays[batch.data_count :]
         case = self._cases.of(batch, is_train)
-        inputs, rows = fed(case.feeds, batch.arrays, exact=True), case.facts.rows
-        if is_train and self.slicer.is_outdated_by(inputs):
-            self._cases.forget()
-            case = self._cases.of(batch, is_train)
-        if case is not self._case:
-            self._case = case
+        if case is not earlier:
             self._describe(case.data, case.labels)
-            if case.facts.rows == self.batch_size and case.data == self._cases.data:
-                case.binding.pinned = True
-        binding, layout = case.binding, case.binding.layout
-        job.budget.residents.use(binding, case.cost)
-
-        if sum(layout.shares.counts) > rows:
-            inputs = {
-                f.name: filled(inputs[f.name], f.axis, rows, layout.shares) for f in case.feeds
-            }
+        step = self._new_step(case.form, case.inputs(batch.arrays))
+        if not case.has_run and not self._runs_short_batch(case, step):
+            del step
+            self._cases.forget()
+            self.forward(data_batch, is_train, declared)
+            return
+        self._case, self._step, self._labels = case, step, batch.arrays[batch.data_count :]
+        if is_train and case.rows < self.batch_size:
+            self._dampers = list(self._new_dampers(case, step))
         # Slices overwrite each other's activations, so their training pass waits for backward().
-        waits = is_train and len(layout.rounds) > 1
-        if is_train and not layout.direct and not job.at_once:
-            inputs = {name: array.copyto(mx.cpu()) for name, array in inputs.items()}
-        if binding.cut_states:
-            inputs.update(self._states_for(binding))
-        self._step = Step(binding, inputs, case.facts, is_train, job.salt)
-        if not waits:
-            self._step.forward()
-        if not is_train:
-            job.budget.residents.after_pass(is_train=False)
+        if step.layout.keeps or not step.pending:
+            step.forward()
+        elif not job.at_once:
+            step.copy_inputs()
+        job.has_predicted |= not is_train
 
-    def _states_for(self, binding: Binding) -> dict[str, NDArray]:
-        """A copy of the states as a batch's input. A larger batch starts from zeros."""
-        found, counts = {}, binding.layout.shares.counts
-        for name, axis in binding.cut_states.items():
-            for replica, count in zip(self.replicas, counts):
-                if (old := replica.states[name]).shape[axis] < count:
-                    replica.states[name] = allocation.new_state(
-                        binding.graph, name, count, old.context
-                    )
+    def _new_step(self, form: Form, inputs: dict[str, Held]) -> Step:
+        job = self.job
+        if job.add_up and form.learns:
+            form = form._replace(all_rows=int(job.add_up(form.rows)))
+        if self.state_names:
+            inputs.update(self._states_for(form))
+        return self.planner.step(form, inputs, job.salt, (form.learns and job.add_up) or float)
+
+    def _runs_short_batch(self, case: Case, step: Step) -> bool:
+        """Only a run shows that a Custom operator needs as many rows as stock always gives it."""
+        case.has_run, graph = True, case.form.graph
+        if "Custom" in graph.network.operators and case.pad and not trace_of(graph).rigid:
+            try:
+                step.forward()
+                mx.nd.waitall()
+            except mx.MXNetError:
+                trace_of(graph).rigid = True
+                self.planner.forget()
+                return False
+        return True
+
+    def _states_for(self, form: Form) -> dict[str, Held]:
+        """The states as a batch's inputs. A larger batch starts from zeros."""
+        graph, found = form.graph, {}
+        shares = self.planner.arranger.lay_out(form, None).shares
+        for name in self.state_names:
+            rows, parts = trace_of(graph).values[graph.network.variables[name], 0].rows, []
+            for share, replica in zip(shares, self.replicas):
+                state = replica.states[name]
+                if rows and state.shape[rows.axis] < share.rows:
+                    state = allocation.new_state(graph, name, share.rows, state.context)
+                    replica.states[name] = state
                     self._collect_arrays()
-            parts = [cut(each.states[name], axis, 0, n) for each, n in zip(self.replicas, counts)]
-            if any(name in runner.inputs for runner in self._runners()) or binding.layout.spans:
-                found[name] = concat([part.copyto(mx.cpu()) for part in parts], axis, mx.cpu())
+                count = state.shape[rows.axis] if rows else 0
+                parts.append((share, take(state, rows, count, 0, share.rows) if rows else state))
+            found[name] = Held(rows, parts)
         return found
+
+    def _new_dampers(self, case: Case, step: Step) -> Any:
+        """A share too small for a variance moves BatchNorm's statistics by its degrees of freedom.
+
+        That applies where stock would have had filler to take them from, or just one number.
+        """
+        graph, usual = case.form.graph, self.batch_size / len(self.contexts)
+        for share, replica in zip(step.layout.shares, self.replicas):
+            small = 2 * share.rows <= usual and (case.pad or share.rows == 1)
+            norms = list(filter(takes_statistics, graph.nodes)) if small else []
+            norms = [each for each in norms if case.pad or numbers_per_row(graph, each) == 1]
+            names = [graph.nodes[e[0]]["name"] for each in norms for e in inputs_of(each)[3:]]
+            if names:
+                yield Snapshot(replica.weights[n] for n in names), (share.rows - 1) / (usual - 1)
 
     def backward(self, out_grads: Any = None) -> None:
         assert self.for_training, "re-bind with for_training=True to run backward"
-        if self._step is None and self._shown and self._binding().layout.direct:
+        if self._step is None and self._direct_executors():
             super().backward(out_grads)  # The caller has run the executors forward itself.
             return
         case, step = self._last()
-        if not case.trained:
-            if set(self._cases.label_names) - set(step.inputs):
-                names = self._cases.label_names
-                raise mismatch(self.data_names, names, self.data_names, list(case.label_places))
-            case.trained = True
-            self.job.before_backward(case.binding, case.facts.rows)
-        self.job.budget.residents.use(case.binding, case.cost)
-        step.backward([out_grads] if isinstance(out_grads, NDArray) else out_grads or ())
-        self.job.budget.residents.after_pass(is_train=True)
+        if not case.has_trained:
+            self._check_trainable(case, step)
+        if any(zlib.crc32(array.asnumpy()) != checksum for array, checksum in self._given):
+            raise ValueError(
+                "An output was changed between forward and backward. Slices compute their outputs "
+                "again, so the gradient would ignore that. Make the change in the symbol, or pass "
+                "the gradients that you want to backward(out_grads)."
+            )
+        if step.layout.program.last_learning < 0 and self.planner.learns:
+            step = self._step = self._new_step(case.form._replace(learns=True), dict(step.inputs))
+        given = [out_grads] if isinstance(out_grads, NDArray) else out_grads or ()
+        step.backward({index: self._head(index, each) for index, each in enumerate(given)})
+        self._given = []
+        while self._dampers:
+            Snapshot.restore(*self._dampers.pop())
+        for name in self.data_names if self.inputs_need_grad else ():
+            if self.grad_req[name] == "add":
+                self._add_input_grads(name)
+        if self.job.has_predicted and self.job.account.ledgers and not gpu.is_gpu(self.contexts[0]):
+            # Prediction leaves MKLDNN's layout in the weights, and training queues its undoing
+            # late. An update that came before that would convert all of them into copies.
+            mx.nd.waitall()
+        self.job.has_predicted = False
+
+    def _check_trainable(self, case: Case, step: Step) -> None:
+        names = self._cases.label_names
+        if set(names) - set(step.inputs):
+            raise mismatch(self.data_names, names, self.data_names, list(case.label_places))
+        case.has_trained = True
+        if case.form.rows > case.rows:
+            warnings.warn(
+                f"The symbol's loss takes only {case.form.graph.rows} rows at once and can't "
+                f"tell them apart, so {case.rows} rows are filled to {case.form.rows}. "
+                "Discard the last batch, or write -1 or 0 for the batch size in any shapes.",
+                stacklevel=2,
+            )
+
+    def _head(self, index: int, whole: NDArray) -> Parts:
+        """An output's gradient, cut as ``get_outputs`` has joined the output."""
+        case, step = self._last()
+        layout, given = step.layout, case.rows + case.pad
+        if len(layout.spans) == 1 and layout.spans[0].rows == given:
+            return [(layout.spans[0], whole)]
+        value = self._value(index)
+        if value.rows and (len(layout.spans) == 1 or value.rows == (self.output_layouts[index], 1)):
+            whole = take(whole.as_in_context(mx.cpu()), value.rows, given, 0, case.rows)
+            whole = filled(whole, value.rows, case.rows, case.form.rows, zeros=True)
+            held = Held(value.rows, [(Slice(0, 0, case.form.rows), whole)])
+            return [(span, held.read(span)) for span in layout.spans]
+        own = self.output(index, case.pad)
+        axis, parts, start = joining_axis(*own), [], 0
+        for span, output in zip(layout.spans, own.parts):
+            same = whole.shape == output.shape
+            part = whole if same else whole.slice_axis(axis, start, start + output.shape[axis])
+            if value.rows and span is layout.spans[-1]:
+                part = take(part, value.rows, span.rows + given - case.form.rows, 0, span.rows)
+            parts.append((span, part))
+            start += output.shape[axis]
+        return parts + [(span, whole) for span in layout.spans[len(parts) :]]
 
     def _last(self) -> tuple[Case, Step]:
         if self._case is None or self._step is None:
             raise RuntimeError("There is no batch to work on. Call forward() first.")
         return self._case, self._step
-
-    def finished(self) -> Step:
-        """The last batch's step, with its outputs computed."""
-        case, step = self._last()
-        if not step.ran:
-            self.job.budget.residents.use(case.binding, case.cost)
-            step.forward()
-        return step
 
     def run_waiting_pass(self) -> None:
         """For a training pass that no ``backward`` has followed, before the model moves on.
@@ -289,47 +360,75 @@ class SlicedGroup(DataParallelExecutorGroup):
         """
         if (step := self._step) and not step.ran:
             try:
-                self.finished()
+                step.forward()
             finally:
                 self._step = step if step.ran else None
 
+    def _value(self, index: int) -> Value:
+        graph = self._case.form.graph if self._case else self._bound_form().graph
+        return trace_of(graph).values[graph.network.outputs[index]]
+
     def get_output_shapes(self) -> list[tuple[str, tuple[int, ...]]]:
-        descs = self.data_shapes + (self.label_shapes or [])
-        programs = self.slicer.plan(descs).programs
-        values = [programs.whole.value(*place) for place in programs.whole.places]
-        return [(n, v.shape_for(count_rows(descs))) for n, v in zip(self.output_names, values)]
+        rows = count_rows(self.data_shapes)
+        return [(name, self._value(n).shape_for(rows)) for n, name in enumerate(self.output_names)]
 
     def get_outputs(
         self, merge_multi_context: bool = True, begin: int = 0, end: int | None = None
     ) -> list[Any]:
-        if self._step is None and self._binding().layout.direct:
+        if self._step is None and self._direct_executors():
             return list(super().get_outputs(merge_multi_context, begin, end))
         if self._step is None:
-            blank = [
-                mx.nd.zeros(shape, mx.cpu()) for _, shape in self.get_output_shapes()[begin:end]
-            ]
+            shapes = self.get_output_shapes()[begin:end]
+            blank = [mx.nd.zeros(shape, mx.cpu()) for _, shape in shapes]
             return blank if merge_multi_context else [[each] for each in blank]
-        step, indices = self.finished(), range(len(self.output_names))[begin:end]
-        if not merge_multi_context:
-            return [self._placed(step.results.per_device(i, None, step.facts.pad)) for i in indices]
-        outputs = [self.output(index, step.facts.pad) for index in indices]
-        placed = [(self._placed(parts), joining_axis(parts, axes)) for parts, axes in outputs]
-        return [concat(parts, axis, parts[0].context) for parts, axis in placed]
+        (case, step), found = self._last(), []
+        for index in range(len(self.output_names))[begin:end]:
+            parts, axes = self.output(index, case.pad)
+            parts = self._placed(parts)
+            if merge_multi_context and len(parts) > 1:
+                placed = [part.as_in_context(parts[0].context) for part in parts]
+                found.append(mx.nd.concat(*placed, dim=joining_axis(parts, axes)))
+                continue
+            found.append(parts[0] if merge_multi_context else parts)
+            if step.pending and not step.layout.direct and self._is_read_backward(index):
+                self._given += [(part, zlib.crc32(part.asnumpy())) for part in parts]
+        return found
+
+    def _is_read_backward(self, index: int) -> bool:
+        network = self.planner.network
+        entry = network.outputs[index]
+        is_input = any(entry in inputs_of(node) for node in network.nodes)
+        return is_input or network.nodes[entry[0]]["op"] not in _FORGETFUL
 
     def output(self, index: int, filler: int = 0) -> Output:
         """The last batch's real rows and ``filler`` repeats. The parts are those that stock has."""
-        results, axis = self.finished().results, self.output_layouts[index]
-        if self.job.options.scope == "batch":
-            parts = [results.whole(index, mx.cpu() if self.job.budget.limit else None, filler)]
-        else:
-            parts = results.per_device(index, None, filler)[: 1 if axis < 0 else None]
-        rows = results.value(index).rows
-        return Output(parts, (max(axis, 0), rows.axis if rows else 0))
+        (case, step), axis = self._last(), self.output_layouts[index]
+        parts = step.output(index)
+        if len(parts) == 1 and case.form.rows == case.rows + filler == case.rows:
+            return Output([parts[0][1]], (max(axis, 0), self._row_axis(index, parts)))
+        rows = self._value(index).rows
+        if rows is None:
+            return Output([part for _, part in parts][: 1 if axis < 0 else None], (max(axis, 0), 0))
+        counted = _real(parts, rows, case.rows)
+        if self.job.options.loss_scope == "batch":
+            place = mx.cpu() if self.job.account.ledgers else counted[0][0].context
+            counted = [(join(counted, rows, place), case.rows)]
+        last, count = counted.pop()
+        arrays = [*(part for part, _ in counted), filled(last, rows, count, count + filler)]
+        return Output(arrays[: 1 if axis < 0 else None], (max(axis, 0), rows.axis))
+
+    def _row_axis(self, index: int, parts: Parts) -> int:
+        """Most outputs show theirs, and need no trace."""
+        rows, array = parts[0]
+        if array.shape[:1] == (rows.rows,) and rows.rows not in array.shape[1:]:
+            return 0
+        return (self._value(index).rows or Rows(0)).axis
 
     def _placed(self, parts: Sequence[NDArray]) -> list[NDArray]:
         # A lone executor's own output takes no more room.
-        copied = len(parts) > 1 or parts[0].context != self.contexts[0]
-        size = sum(part.size * part.dtype().itemsize for part in parts) * copied
+        if len(parts) == 1 and parts[0].context == self.contexts[0]:
+            return list(parts)
+        size = sum(part.size * part.dtype().itemsize for part in parts)
         if not self.job.has_room_for(size):
             return [part.as_in_context(mx.cpu()) for part in parts]
         places = [part.context for part in parts] if any(self.group2ctxs) else self.contexts
@@ -337,28 +436,122 @@ class SlicedGroup(DataParallelExecutorGroup):
 
     def get_input_grads(self, merge_multi_context: bool = True) -> list[Any]:
         assert self.inputs_need_grad
-        found, shares = [], self._binding().layout.shares.ranges
-        rows, pad = self._step.facts[:2] if self._step else (shares[-1].stop, 0)
-        for parts, axis in zip(self._input_grads(), self.data_layouts):
-            if axis >= 0:
-                counts = [min(share.stop, rows) - share.start for share in shares]
-                parts = [cut(part, axis, 0, n) for part, n in zip(parts, counts) if n > 0]
-                parts[-1] = add_zeros(parts[-1], pad, axis)
-            elif merge_multi_context:  # Stock takes the first device's alone.
-                parts = [sum(part.as_in_context(parts[0].context) for part in parts)]
-            found.append(self._placed(parts))
-        return _merge_multi_context(found, self.data_layouts) if merge_multi_context else found
+        found = [self._input_sums.get(name) or self._input_grads(name) for name in self.data_names]
+        if not merge_multi_context:
+            return found
+        for parts, axis in zip(found, self.data_layouts):
+            if axis < 0:  # Stock takes the first device's alone.
+                parts[:] = [sum(part.as_in_context(parts[0].context) for part in parts)]
+        return _merge_multi_context(found, self.data_layouts)
+
+    def _input_grads(self, name: str) -> list[NDArray]:
+        """For each share. They end in zeros for the filler."""
+        desc = next(each for each in self.data_shapes if each.name == name)
+        rows, parts = Rows(batch_axis(desc)), self._step and self._step.input_gradient(name)
+        if self._step is None and (executors := self._direct_executors()):
+            return [each.grad_dict[name] for each in executors]
+        if not parts or self._case is None:
+            zeros = mx.nd.zeros(desc.shape, mx.cpu(), desc.dtype)
+            held = Held(
+                rows if rows.axis >= 0 else None,
+                [(Slice(0, 0, count_rows([desc]) if rows.axis >= 0 else 2**31), zeros)],
+            )
+            return self._placed([held.read(share) for share in self._shares()])
+        if rows.axis < 0:
+            return self._placed([part for _, part in parts])
+        *counted, (last, count) = _real(parts, rows, self._case.rows)
+        last = filled(last, rows, count, count + self._case.pad, zeros=True)
+        return self._placed([*(part for part, _ in counted), last])
+
+    def _add_input_grads(self, name: str) -> None:
+        terms, sums = self._input_grads(name), self._input_sums.get(name, [])
+        if [each.shape for each in sums] != [each.shape for each in terms]:
+            sums = self._input_sums[name] = list(map(mx.nd.zeros_like, terms))
+        for total, term in zip(sums, terms):
+            total += term
 
     def update_metric(self, eval_metric: Any, labels: Any, pre_sliced: bool = False) -> None:
         """As in stock, once for each device and with its outputs where they are."""
-        case, step = self._last()[0], self.finished()
+        case, step = self._last()
         labels = self._cases.named_labels(case, self._labels if pre_sliced else labels or ())
-        # With all rows at once in some updates and a share in others, weights still go by rows.
-        usual = self.batch_size / len(self.contexts)
-        for rows, outputs in step.results.for_metric():
-            real = {name: cut(array, axis, *rows[1:3]) for name, (array, axis) in labels.items()}
-            named = dict(zip(self.output_names, outputs))
-            metrics.update(eval_metric, real, named, rows.rows, rows.rows / usual)
+        spans = [each._replace(stop=min(each.stop, case.rows)) for each in step.layout.spans]
+        spans, usual = (
+            [each for each in spans if each.rows > 0],
+            self.batch_size / len(self.contexts),
+        )
+        outputs = [self._by_span(index, spans) for index in range(len(self.output_names))]
+        for span, own in zip(spans, zip(*outputs)):
+            real = {
+                name: array if axis < 0 else take(array, Rows(axis), array.shape[axis], *span[1:])
+                for name, (array, axis) in labels.items()
+            }
+            # With all rows at once in some updates and a share in others, weights go by rows.
+            named = dict(zip(self.output_names, own))
+            metrics.update(eval_metric, real, named, span.rows, span.rows / usual)
+
+    def _by_span(self, index: int, spans: Sequence[Slice]) -> list[NDArray]:
+        parts = self._last()[1].output(index)
+        if [rows for rows, _ in parts] == spans:
+            return [array for _, array in parts]
+        return list(map(Held(self._value(index).rows, parts).read, spans))
+
+
+def _real(parts: Parts, rows: Rows, count: int) -> list[tuple[NDArray, int]]:
+    """What each part has of the first ``count`` rows, and how many those are."""
+    counts = [(own, array, min(own.stop, count) - own.start) for own, array in parts]
+    return [(take(array, rows, own.rows, 0, n), n) for own, array, n in counts if n > 0]
+
+
+class _Share(Executor):
+    """What stock's executor would show of a share that runs in stages, or of an idle device."""
+
+    def __init__(self, group: SlicedGroup, device: int) -> None:
+        replica, step = group.replicas[device], group._step
+        busy = step is not None and device < len(step.layout.shares)
+        share = step.layout.shares[device] if step and busy else None
+        inputs = (
+            {name: held.read(share) for name, held in step.inputs.items()} if step and share else {}
+        )
+        gradients = dict(replica.gradients)
+        if share and group.inputs_need_grad:
+            for name, parts in zip(group.data_names, group.get_input_grads(False)):
+                gradients[name] = parts[min(device, len(parts) - 1)]
+        arrays = {**inputs, **replica.weights, **replica.states}
+        self._symbol, self._step, self._share = group.symbol, step, share
+        self._group, self._replica = group, replica
+        self._arg_dict = self._grad_dict = self._aux_dict = self._output_dict = None
+        self.arg_arrays = [arrays.get(name, mx.nd.zeros(1, mx.cpu())) for name in group.arg_names]
+        self.grad_arrays = list(map(gradients.get, group.arg_names))
+        self.aux_arrays = [arrays[name] for name in group.aux_names]
+        self.set_monitor_callback = replica.set_hook
+
+    def __del__(self) -> None:
+        """It has no handle to free."""
+
+    @property
+    def outputs(self) -> list[NDArray]:
+        if self._step is None or self._share is None:
+            return []
+        outputs = map(self._step.output, range(len(self._symbol.list_outputs())))
+        return [parts[min(self._share.device, len(parts) - 1)][1] for parts in outputs]
+
+    @functools.cached_property
+    def handle(self) -> Any:
+        """A stock Module that shares ours takes the weights from a real executor."""
+        graph, replica = self._group._bound_form().graph, self._replica
+        shapes, arrays = graph.shapes_for(1) or graph.shapes, dict(replica.weights)
+        for name, number in graph.network.variables.items():
+            if name not in arrays:
+                arrays[name] = mx.nd.empty(shapes[number, 0], replica.ctx, graph.types[number, 0])
+        self._real = self._symbol.bind(replica.ctx, arrays, replica.gradients, "write", arrays)
+        return self._real.handle
+
+    def forward(self, *args: Any, **kwargs: Any) -> None:
+        raise RuntimeError(
+            "In stages, a device has many executors. Call the module's forward and backward."
+        )
+
+    backward = forward
 
 
 class _CurrentExecutor:

@@ -1,4 +1,4 @@
-"""Parses a batch, matches its arrays with a module's inputs, and works out how it will run."""
+"""Parses a batch, and matches its arrays with a module's inputs."""
 
 from __future__ import annotations
 
@@ -7,22 +7,18 @@ import math
 from dataclasses import dataclass
 from typing import Any, Mapping, NamedTuple, Sequence
 
-import mxnet as mx
 import numpy as np
 from mxnet.io import DataDesc
 from mxnet.ndarray import NDArray
 
-from ..batch import arrays
 from ..batch.casting import to_ndarray
-from ..memory.slicer import Plan, Slicer
-from ..slicing.binding import Binding
-from ..slicing.graph import Graph
-from ..slicing.joining import cut
-from ..slicing.layout import Shares
-from ..slicing.shapes import Shape, count_rows, resized, with_rows
-from ..slicing.step import Facts
+from ..memory.planner import Planner
+from ..slicing.graph import Graph, count_rows, resized, with_rows
+from ..slicing.layout import Form, Slice
+from ..slicing.network import Shape
+from ..slicing.rows import Held, filled
+from ..slicing.rules import Rows
 from ..sources.data_batch import ExactBatch, read_batch
-from .job import Job
 from .sources import Fields, mismatch, pad_is_filler
 
 _MOST_CASES = 1024
@@ -99,42 +95,39 @@ def _feeds_for(
     return feeds
 
 
-def fed(feeds: Sequence[Feed], given: Sequence[NDArray], exact: bool) -> dict[str, NDArray]:
-    """``exact`` refuses a cast that would change an integer."""
-    inputs = {}
-    for name, place, _, shape, dtype in feeds:
-        array = given[place] if shape is None else given[place].reshape(shape)
-        if dtype is not None and exact and np.dtype(array.dtype).kind in "iu":
-            array = to_ndarray(name, array, dtype, True)[0]
-        elif dtype is not None:
-            array = array.astype(dtype)
-        inputs[name] = array
-    return inputs
-
-
-def filled(array: NDArray, axis: int, rows: int, shares: Shares) -> NDArray:
-    """With all the rows that ``shares`` runs: its own filler, or repeats of its last real rows."""
-    size = sum(shares.counts)
-    if axis < 0 or array.shape[axis] >= size:
-        return array
-    start, array = size - (shares.block or size), array.as_in_context(mx.cpu())
-    last = arrays.repeat_rows(cut(array, axis, start, rows), size - start, axis)
-    return arrays.join([(array, 0, start), (last, 0, size - start)], axis) if start else last
-
-
 @dataclass
 class Case:
-    binding: Binding
-    cost: float
-    facts: Facts
+    """How batches of one shape, with the same fields and the same filler, reach the graph."""
+
+    form: Form
+    #: The batch's real rows, and the filler after them. The form has more if its loss needs filler.
+    rows: int
+    pad: int
     feeds: list[Feed]
     data: list[DataDesc]
     labels: list[DataDesc]
     #: Where each of the module's labels is among the batch's labels, and how many those are.
     label_places: dict[str, int]
     label_count: int
-    #: Its warnings have been given.
-    trained: bool = False
+    #: A batch of this case has run forward, and backward.
+    has_run: bool = False
+    has_trained: bool = False
+
+    def inputs(self, given: Sequence[NDArray]) -> dict[str, Held]:
+        """The arrays as the graph takes them. A cast that would change an integer is refused."""
+        inputs, size = {}, self.rows + self.pad
+        for name, place, axis, shape, dtype in self.feeds:
+            array = given[place] if shape is None else given[place].reshape(shape)
+            if dtype is not None:
+                is_integer = np.dtype(array.dtype).kind in "iu"
+                array = (
+                    to_ndarray(name, array, dtype, True)[0] if is_integer else array.astype(dtype)
+                )
+            if axis >= 0 and self.form.rows > size:
+                array = filled(array, Rows(axis), size, self.form.rows)
+            every_row = Slice(0, 0, max(size, self.form.rows))
+            inputs[name] = Held(Rows(axis) if axis >= 0 else None, [(every_row, array)])
+        return inputs
 
 
 class Cases:
@@ -142,18 +135,16 @@ class Cases:
 
     def __init__(
         self,
-        job: Job,
-        slicer: Slicer,
+        planner: Planner,
         data: list[DataDesc],
         labels: list[DataDesc],
         label_names: Sequence[str],
     ) -> None:
-        self._job, self._slicer, self.data, self.labels = job, slicer, data, labels
+        self._planner, self.data, self.labels = planner, data, labels
         self.label_names = [d.name for d in labels] or list(label_names)
         #: With rows on the same axes, but of no declared size.
         self._unsized = [resized(d, ()) for d in data], [resized(d, ()) for d in labels]
         self._known: dict[tuple[Any, ...], Case] = {}
-        self._planned_for = job.budget.version
 
     def parse(self, batch: Any, declared: Fields | None, is_train: bool) -> ParsedBatch:
         """``declared`` is from the batch's iterator. An adapter's batch is taken as it is."""
@@ -171,17 +162,13 @@ class Cases:
         return ParsedBatch(data + labels, names, len(data), batch.pad or 0, own[1])
 
     def of(self, batch: ParsedBatch, is_train: bool) -> Case:
-        """Names are matched, and slices planned, once for each form that a batch takes."""
-        job = self._job
-        if self._planned_for != job.budget.version or len(self._known) > _MOST_CASES:
-            self._planned_for, self._known = job.budget.version, {}
-        forms = [(arrays.shape_of(array), array.dtype) for array in batch.arrays]
+        """Names are matched once for each case."""
+        forms = [(array.shape, array.dtype) for array in batch.arrays]
         key = (batch.pad, batch.data_count, is_train, *batch.names, *forms)
         if key not in self._known:
-            case = self._new(batch, is_train)
-            if self._planned_for != job.budget.version:
-                self._planned_for, self._known = job.budget.version, {}
-            self._known[key] = case
+            if len(self._known) > _MOST_CASES:
+                self.forget()
+            self._known[key] = self._new(batch, is_train)
         return self._known[key]
 
     def forget(self) -> None:
@@ -197,20 +184,8 @@ class Cases:
         for feed in case.feeds:
             if feed.shape and feed.name in found and found[feed.name].size == math.prod(feed.shape):
                 found[feed.name] = found[feed.name].reshape(feed.shape)
-        axes = case.binding.graph.axes
+        axes = case.form.graph.axes
         return {name: (array, axes.get(name, 0)) for name, array in found.items()}
-
-    def shares(self, plan: Plan, rows: int) -> Shares:
-        """A row must stay on the device that holds its state, so those are filled one by one."""
-        slicer = self._slicer
-        if not slicer.model.replicas or not slicer.model.replicas[0].states or rows > slicer.usual:
-            return slicer.shares(plan, rows)
-        usual = slicer.shares(plan, slicer.usual)
-        counts: list[int] = []
-        for count in usual.counts:
-            if (left := rows - sum(counts)) > 0:
-                counts.append(count if plan.programs.fixed else min(count, left))
-        return Shares(counts, usual.block)
 
     def _new(self, batch: ParsedBatch, is_train: bool) -> Case:
         given, names, count = batch[:3]
@@ -228,25 +203,23 @@ class Cases:
             resized(known.get(name, DataDesc(name, ())), given[place].shape)
             for name, place in label_places.items()
         ]
-        plan = None
+        planner, graph = self._planner, None
         # Prediction needs no labels, so those that the symbol can't take are left to the metric.
         with contextlib.suppress(*[] if is_train else [ValueError]):
-            plan = self._slicer.plan(data + labels) if labels else None
-        if plan is None:
+            graph = planner.graph(data + labels) if labels else None
+        if graph is None:
             # As bound, prediction shares the plan that training has.
             labels = with_rows(self.labels, rows) if with_rows(self.data, rows) == data else []
-            plan = self._slicer.plan(data + labels)
+            graph = planner.graph(data + labels)
         else:
             places.update(label_places)
 
-        feeds = _feeds_for(plan.programs.graph, places, given, rows)
-        plan = self._slicer.settled(data + labels, fed(feeds, given, exact=False))
-        shares = self.shares(plan, rows - batch.pad)
-        binding, cost = self._slicer.binding(plan, shares)
-        usual = max(each.rows for each in binding.layout.rounds[0])
-        if rows - batch.pad < self._slicer.usual:
-            usual = min(max(plan.most), max(self._slicer.shares(plan, self._slicer.usual).counts))
-        facts = Facts(rows - batch.pad, batch.pad, usual, self._job.options.scope == "device")
-        self._job.before_forward(binding)
+        form = Form(
+            graph, rows - batch.pad, is_train, is_train and planner.learns, 0, batch.pad > 0
+        )
+        form = form._replace(rows=planner.arranger.rows_to_run(form))
+        feeds = _feeds_for(graph, places, given, rows)
         among_labels = {name: at - count for name, at in label_places.items() if at >= count}
-        return Case(binding, cost, facts, feeds, data, labels, among_labels, len(given) - count)
+        return Case(
+            form, rows - batch.pad, batch.pad, feeds, data, labels, among_labels, len(given) - count
+        )

@@ -11,13 +11,14 @@ from typing import Any, Sequence
 
 import mxnet as mx
 
-from ..memory.slicer import Options
+from ..memory.planner import Options
 from ..memory.updates import Updates
+from ..slicing.binding import environment
+from ..slicing.graph import as_descs
 from ..slicing.network import check_symbol
-from ..slicing.shapes import as_descs
 from . import stock, store
-from .executor_group import SlicedGroup
-from .job import Job
+from .checkpoint.workers import workers_of
+from .executor_group import Job, SlicedGroup
 from .loops import Loops, Output
 from .sources import Inputs, mismatch
 from .state import DEFAULT_SCOPE, ModuleState
@@ -47,7 +48,10 @@ class SlicedLoops(Loops):
     @property
     def _slice_sizes(self) -> Any:
         options = self._job.options
-        return [[options.memory_limit, options.most, options.recompute], self._job.account.slices]
+        return [
+            [options.memory_limit, options.micro_batch, options.recompute],
+            self._job.account.slices,
+        ]
 
     @_slice_sizes.setter
     def _slice_sizes(self, saved: Any) -> None:
@@ -77,16 +81,19 @@ class SlicedLoops(Loops):
 class Module(SlicedLoops, stock.Module):
     """An ``mx.mod.Module`` that ignores filler rows and can stay within a memory budget.
 
-    It takes the arguments of ``mx.mod.Module``, and four more:
+    It takes the arguments of ``mx.mod.Module``, and five more:
 
-    :param micro_batch: The most rows that a device runs at once. Larger batches run in slices whose
-        gradients add up, so the optimizer takes the same steps.
-    :param memory_limit: Bytes per device, a size such as ``"6GiB"``, or ``"auto"`` for what the
-        GPUs have free. The slices are made as large as fits.
+    :param micro_batch: The most rows that a device runs at once. Larger shares run in slices, and
+        the optimizer takes the same steps.
+    :param memory_limit: Bytes for each device: a number, a size such as ``"6G"`` or ``"80%"``, or
+        ``"auto"`` for what is free. A share runs whole, recomputed or in slices, whichever is the
+        first to fit. Modules with the same limit share it.
     :param loss_scope: ``"device"`` shows the loss each device's share, which is stock's step.
         ``"batch"`` shows it the whole batch, so any number of devices takes one device's step.
     :param recompute: True computes most activations again in the backward pass instead of keeping
-        them. ``"auto"`` does so if ``memory_limit`` needs it and a trial shows that it helps.
+        them. ``"auto"`` does so where that makes a batch fit.
+    :param batch_norm: ``"share"`` gives BatchNorm the statistics of a device's whole share, as in
+        stock. ``"slice"`` gives it each slice's own, which is faster and changes the training.
     """
 
     def __init__(
@@ -105,7 +112,8 @@ class Module(SlicedLoops, stock.Module):
         micro_batch: int | None = None,
         memory_limit: float | str | None = None,
         loss_scope: str = DEFAULT_SCOPE,
-        recompute: bool | str = False,
+        recompute: bool | str = "auto",
+        batch_norm: str = "share",
     ) -> None:
         check_symbol(symbol)
         self._keywords = {
@@ -113,6 +121,7 @@ class Module(SlicedLoops, stock.Module):
             "memory_limit": memory_limit,
             "loss_scope": loss_scope,
             "recompute": recompute,
+            "batch_norm": batch_norm,
         }
         self._job = self._new_job(context, work_load_list, group2ctxs)
         labelled = any(name.endswith("label") for name in symbol.list_arguments())
@@ -156,14 +165,17 @@ class Module(SlicedLoops, stock.Module):
         if self._params_dirty and self._exec_group is not None:
             self._sync_params_from_devices()
         if self._exec_group is not None and shared_module is None:
-            job.budget.residents.clear()
+            job.account.clear()
         if self._context != job.options.devices:  # A subclass has changed them.
             fitting = len(self._work_load_list) == len(self._context)
             loads = self._work_load_list if fitting else None
             job = self._job = self._new_job(self._context, loads, self._group2ctxs)
         other = getattr(shared_module, "_job", job)
-        if (other.budget.devices, other.budget.asked) == (job.budget.devices, job.budget.asked):
-            job.budget, job.account = other.budget, other.account
+        if (
+            other.options.devices == job.options.devices
+            and other.options.memory_limit == job.options.memory_limit
+        ):
+            job.account = other.account
         group = functools.partial(SlicedGroup, job=job, labels=self._label_names)
         bind = stock.with_globals(
             stock.Module.bind, DataParallelExecutorGroup=group, Module=stock.Module
@@ -205,7 +217,22 @@ class Module(SlicedLoops, stock.Module):
             # Without one, each replica would follow its own rows' gradient.
             kvstore = "local"
         before = self._optimizer, self._kvstore, self._updater
-        super().init_optimizer(kvstore, optimizer, optimizer_params, force_init)
+        kind = getattr(kvstore, "type", kvstore) or ""
+        together = isinstance(self._exec_group, SlicedGroup) and self._exec_group.needs_all_rows()
+        # The workers must add up their counts, which a server with an optimizer can't do.
+        counts = together and "dist" in kind and "async" not in kind
+        if counts and self._compression_params:
+            raise ValueError(
+                "loss_scope='batch' adds up the workers' rows in the kvstore, which gradient "
+                "compression would distort. Leave out one of the two."
+            )
+        with environment(MXNET_UPDATE_ON_KVSTORE="0" if counts else None):
+            super().init_optimizer(kvstore, optimizer, optimizer_params, force_init)
+        if counts or (together and ModuleState(self).is_horovods):
+            add_up = workers_of(ModuleState(self)).add_up
+            self._job.add_up = lambda n: add_up(
+                "mxbridge rows", mx.nd.full(1, n, mx.cpu())
+            ).asscalar()
         if before[1] not in (None, self._kvstore):
             store.wait_for_updates(self._updated)
         if before != (self._optimizer, self._kvstore, self._updater):
@@ -220,9 +247,6 @@ class Module(SlicedLoops, stock.Module):
         kind, on_kvstore = getattr(self._kvstore, "type", ""), bool(self._update_on_kvstore)
         compressed = bool(self._compression_params)
         self._job.account.updates = Updates(self._optimizer, kind, on_kvstore, compressed)
-        self._job.budget.version += self._job.options.memory_limit is not None
-        if isinstance(self._exec_group, SlicedGroup):
-            self._exec_group.check_memory()
 
     def save_optimizer_states(self, fname: str) -> None:
         """Stock's file, with the update counts that a schedule and Adam depend on."""
@@ -233,9 +257,9 @@ class Module(SlicedLoops, stock.Module):
     def load_optimizer_states(self, fname: str) -> None:
         """With the update counts, if the file has them and ``begin_num_update`` wasn't set."""
         state = ModuleState(self)
-        if self._job.budget.limit and self._job.account.updates.begun and os.path.isfile(fname):
+        if self._job.account.ledgers and self._job.account.updates.begun and os.path.isfile(fname):
             state.updater.states = {}  # The old state and the new would not fit together.
-            self._job.budget.residents.clear()
+            self._job.account.clear()
         super().load_optimizer_states(fname)
         if not self._told_first_update and not state.optimizer.begin_num_update:
             state.set_update_counts(Path(fname).read_bytes())

@@ -1,41 +1,34 @@
-"""Puts our two module classes in place of MXNet's, for a script that is run by the launcher."""
+"""Puts mxbridge in the place of MXNet's classes, for a script that is run by the launcher."""
 
 from __future__ import annotations
 
-import atexit
+import inspect
 import sys
+import warnings
 from typing import Any
 
-from ..batch.placing import contexts
-from ..memory import gpu, host
-from ..memory.budget import Budget
-from ..memory.sizes import show_size
-from ..slicing.binding import Binding
-from . import bucketing, module, stock
-from .job import Job
+import mxnet as mx
+from mxnet.module.executor_group import DataParallelExecutorGroup
+
+from ..memory.planner import Options
+from ..memory.updates import Updates
+from . import bucketing, gluon_hooks, module, stock
+from .executor_group import Job, SlicedGroup
+from .sliced import BlockSlicer
 
 
-def swap(micro_batch: int | None, memory_limit: str | None) -> None:
+def swap(**keywords: Any) -> None:
     """The classes are ours, with the launcher's flags for their keywords."""
-    announcer = _Announcer()
-    atexit.register(announcer.at_exit)
-    # The limit is for the script, however many modules it has.
-    budgets: dict[tuple[Any, ...], Budget] = {}
+
+    def keywords_for(group2ctxs: Any) -> dict[str, Any]:
+        if group2ctxs and keywords.get("memory_limit"):
+            warnings.warn("--memory-limit can't plan for group2ctxs, and is ignored.", stacklevel=2)
+        return {**keywords, "memory_limit": None} if group2ctxs else keywords
 
     class Launched(module.SlicedLoops):
         def _new_job(self, context: Any, loads: Any, group2ctxs: Any) -> Job:
-            limit: int | str | None = None if group2ctxs else memory_limit
-            devices = contexts(context)
-            if limit == "auto" and not all(map(gpu.is_gpu, devices)):
-                limit = host.spare_bytes() // len(devices)
-            self._keywords.update(micro_batch=micro_batch, memory_limit=limit, recompute="auto")
-            job = super()._new_job(devices, loads, group2ctxs)
-            job.watcher = announcer
-            if memory_limit and group2ctxs:
-                job.warn("limit", "--memory-limit can't plan for group2ctxs. Use --micro-batch.")
-            if limit is not None:
-                job.budget = budgets.setdefault(tuple(devices), job.budget)
-            return job
+            self._keywords.update(keywords_for(group2ctxs))
+            return super()._new_job(context, loads, group2ctxs)
 
         @classmethod
         def _loaded_as(cls) -> type:
@@ -48,12 +41,35 @@ def swap(micro_batch: int | None, memory_limit: str | None) -> None:
     class BucketingModule(bucketing.BucketingModule, Launched):
         pass
 
-    for theirs, ours in (stock.Module, Module), (stock.BucketingModule, BucketingModule):
-        _replace(theirs, ours)
+    class Group(SlicedGroup):
+        """For toolkits that have a copy of Module's source."""
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            given = _GROUP.bind(self, *args, **kwargs).arguments
+            flags = keywords_for(given.get("group2ctxs"))
+            job = Job(Options(given["contexts"], given["workload"], **flags))
+            if isinstance(given.get("shared_group"), SlicedGroup):
+                job.account = given["shared_group"].job.account
+            else:  # Only the module knows its optimizer.
+                kvstore = "device" if len(job.options.devices) > 1 else ""
+                job.account.updates = Updates(mx.optimizer.Adam(), kvstore)
+            inputs = [*given["param_names"], *(given.get("state_names") or ())]
+            inputs += [desc[0] for desc in given["data_shapes"]]
+            labels = [name for name in given["symbol"].list_arguments() if name not in inputs]
+            super().__init__(*args, job=job, labels=labels, **kwargs)
+
+    _replace(stock.Module, Module)
+    _replace(stock.BucketingModule, BucketingModule)
+    _replace(DataParallelExecutorGroup, Group)
+    gluon_hooks.DEFAULT[:] = [BlockSlicer(Options([mx.cpu()], loss_scope="batch", **keywords))]
+
+
+_GROUP = inspect.signature(DataParallelExecutorGroup.__init__)
 
 
 def _replace(theirs: Any, ours: type) -> None:
-    ours.__module__, ours.__qualname__ = theirs.__module__, theirs.__qualname__
+    ours.__module__, ours.__name__ = theirs.__module__, theirs.__name__
+    ours.__qualname__ = theirs.__qualname__
     # It calls super(Module, self), and that name is about to mean another class.
     theirs.__init__ = stock.with_globals(theirs.__init__)
     for subclass in theirs.__subclasses__():
@@ -62,26 +78,3 @@ def _replace(theirs: Any, ours: type) -> None:
     for name, package in list(sys.modules.items()):
         if name.partition(".")[0] == "mxnet" and vars(package).get(ours.__name__) is theirs:
             setattr(package, ours.__name__, ours)
-
-
-class _Announcer:
-    """Prints one line, for the first batch that a module runs."""
-
-    def __init__(self) -> None:
-        self._done = False
-
-    def at_exit(self) -> None:
-        if not self._done:
-            print("mxbridge: no Module ran a batch, so the flags had no effect", file=sys.stderr)
-
-    def __call__(self, binding: Binding, limit: int | None) -> None:
-        if self._done:
-            return
-        self._done, layout = True, binding.layout
-        share, most = max(layout.shares.counts), max(each.rows for each in layout.rounds[0])
-        how = f"in slices of {most}" if most < share else "at once"
-        words = [f"mxbridge: each device runs its {share} rows {how}"]
-        words += ["recomputing activations"] * binding.mirrors
-        words += ["in two passes"] * (layout.program.two_passes and most < share)
-        words += [f"within {show_size(limit)}"] if limit else []
-        print(", ".join(words), file=sys.stderr, flush=True)

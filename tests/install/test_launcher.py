@@ -225,7 +225,8 @@ class Mine(Module):
         super(Mine, self).__init__(symbol, context=[mx.cpu(0), mx.cpu(1)])
 
     def update(self):
-        rows.add(len(self._exec_group.execs[0].arg_dict["data"]))
+        step = getattr(self._exec_group, "_step", None)
+        rows.add(step.layout.slices[0].rows if step else self._exec_group.slices[0].stop)
         super().update()
 
 scores = mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=3, name="fc")
@@ -291,9 +292,47 @@ def test_a_flag_gives_a_script_the_classes_corrections(tmp_path):
         (["--memory-limit", "lots", "a.py"], "such as '6GiB'"),
         (["--micro-batch", "0", "a.py"], "positive number of rows"),
         (["--micro-batch", "2"], "name the script"),
+        (["--batch-norm", "slice", "a.py"], "needs --memory-limit or --micro-batch"),
     ],
 )
 def test_a_bad_flag_is_refused_before_the_script_starts(flags, message):
     status, _, errors = run(*flags)
     assert status == 2
     assert message in errors
+
+
+def test_a_module_runs_as_under_dash_m(tmp_path):
+    (tmp_path / "toolkit").mkdir()
+    write(tmp_path / "toolkit/__init__.py", "")
+    write(tmp_path / "toolkit/train.py", PADDED + "import sys; print(__name__, sys.argv[1:])")
+    flags = "--micro-batch", "8", "-m", "toolkit.train", "--micro-batch", "-m"
+    _, output, errors = run(*flags, cwd=tmp_path)
+    assert output == "0.96 4\n__main__ ['--micro-batch', '-m']\n", errors
+
+
+FORKING = f"""
+import multiprocessing, mxnet
+child = multiprocessing.get_context("fork").Process(target=exec, args=({PADDED!r}, {{}}))
+child.start()
+child.join()
+"""
+STARTING = f"import mxnet, subprocess, sys; subprocess.run([sys.executable, '-c', {PADDED!r}])"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("script", "words"),
+    [
+        ("import mxnet", "had no effect"),
+        ("import mxnet; raise SystemExit", "had no effect"),
+        ("import mxnet; 1 / 0", None),
+        ("import mxnet; raise SystemExit(3)", None),
+        (FORKING, "32 rows in slices of 8"),
+        (STARTING, "don't reach programs that it starts"),
+    ],
+    ids=["idle", "exit", "crash", "failure", "fork", "program"],
+)
+def test_the_launcher_says_truly_whether_its_flags_had_an_effect(tmp_path, script, words):
+    _, _, errors = run("--micro-batch", "8", write(tmp_path / "old.py", script))
+    said = [line for line in errors.splitlines() if line.startswith("mxbridge: ")]
+    assert [words in line for line in said] == [True] * bool(words), errors

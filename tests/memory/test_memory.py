@@ -1,6 +1,7 @@
 """A memory limit holds, and a plan tells what training will take."""
 
 import os
+import re
 
 import numpy as np
 import pytest
@@ -13,11 +14,13 @@ from device_support import (
     devices,
     first_weights,
     fit,
+    layout_of,
     mx,
     on_each_kind,
     reference,
     run_job,
     scores,
+    slice_sizes,
     table,
 )
 from support import run
@@ -58,20 +61,32 @@ def test_it_trains_where_stock_module_fails_to_allocate(kind):
         assert_close(ours[name], weights)
 
 
+def first_step(symbol, *shape, **options):
+    module = mxbridge.Module(symbol, context=mx.cpu(1), **options)
+    module.fit([table(shape[0], shape[1:])], num_epoch=1, optimizer="adam")
+    return module
+
+
 def test_weights_that_cannot_fit_are_refused_before_they_are_allocated():
     huge = S.SoftmaxOutput(S.FullyConnected(S.var("data"), num_hidden=2**15), name="softmax")
     module = mxbridge.Module(huge, memory_limit="1GiB")
-    with pytest.raises(MemoryError, match=r"(?s)even 1 row.*parameters +4\.0 GiB.*1\.0 GiB"):
+    with pytest.raises(MemoryError, match=r"1\.0 GiB is too small.*alone take 8\.0 GiB"):
         module.bind([("data", (8, 2**15))], [("softmax_label", (8,))])
     assert not module.binded
 
 
 @pytest.mark.slow
-def test_a_row_that_cannot_fit_is_refused_with_the_breakdown():
-    wide = S.tile(S.var("data").expand_dims(1), reps=(1, 2**26, 1))
-    module = mxbridge.Module(classifier(S.mean(wide, axis=1)), memory_limit="1MiB")
-    with pytest.raises(MemoryError, match=r"activations +\d\.\d GiB"):
-        module.bind([("data", (8, 4))], [("softmax_label", (8,))])
+@pytest.mark.parametrize("normalized", [False, True])
+def test_a_refusal_names_the_least_limit_that_works(normalized):
+    wide = S.tile(S.var("data").expand_dims(1), reps=(1, 2**16, 1))
+    wide = S.FullyConnected(wide, num_hidden=8, flatten=False)
+    symbol = classifier(S.mean(S.BatchNorm(wide, axis=2) if normalized else wide, axis=1))
+    with pytest.raises(MemoryError, match=r"activations +\d+\.\d MiB") as refusal:
+        first_step(symbol, 8, 4, memory_limit="1MiB")
+    least = int(re.search(r"least that works is (\d+)KiB", str(refusal.value))[1])
+    assert slice_sizes(first_step(symbol, 8, 4, memory_limit=f"{least}KiB")) == {1}
+    with pytest.raises(MemoryError):
+        first_step(symbol, 8, 4, memory_limit=f"{least * 0.9}KiB")
 
 
 @pytest.mark.slow
@@ -95,14 +110,17 @@ def test_the_largest_batch_fits_and_one_more_row_does_not():
         ("1.5 kib", "1.5 KiB"),
         ("3MB", "2.9 MiB"),
         ("9B", "9 B"),
+        ("6G", "6.0 GiB"),
+        ("512Mi", "512.0 MiB"),
     ],
 )
 def test_a_limit_is_bytes_or_a_size(limit, shown):
-    with pytest.raises(MemoryError, match=f"Does not fit in {shown}"):
-        mxbridge.Module(classifier(), memory_limit=limit).bind([("data", (1, 2**20))])
+    huge = S.FullyConnected(S.var("data"), num_hidden=2**16)
+    with pytest.raises(MemoryError, match=f"limit of {shown} is too small"):
+        mxbridge.Module(huge, memory_limit=limit).bind([("data", (1, 2**14))])
 
 
-@pytest.mark.parametrize("limit", [0, -1, "6G", "lots", float("nan"), True, "auto"])
+@pytest.mark.parametrize("limit", [0, -1, "101%", "lots", float("nan"), True])
 def test_other_limits_are_refused(limit):
     with pytest.raises(ValueError, match="such as '6GiB'"):
         mxbridge.Module(classifier(), memory_limit=limit)
@@ -117,7 +135,7 @@ def test_auto_is_what_the_gpu_has_free():
 
 @pytest.mark.slow
 @two_cores
-def test_the_limit_holds_with_a_head_with_the_scripts_own_classes_and_after_validation():
+def test_the_limit_holds_with_a_count_with_the_scripts_own_classes_and_after_validation():
     used = run_job("situations")
     assert len(used) == 3
     assert all(0.5 <= part <= 1 for part in used.values()), used
@@ -129,14 +147,13 @@ def test_recomputing_lowers_the_peak_however_the_activations_are_written():
     assert max(run_job("recomputing")) < 0.5
 
 
-def test_a_head_that_cannot_fit_is_named():
+def test_an_operator_that_needs_all_rows_and_cannot_fit_is_named():
     likeness = S.dot(codes := scores(), codes, transpose_b=True, name="likeness")
-    module = mxbridge.Module(S.SoftmaxOutput(likeness, name="softmax"), memory_limit="4MiB")
-    with pytest.raises(MemoryError, match=r"From dot 'likeness' on.*MiB for 2048 rows"):
-        module.bind([("data", (2048, 4))], [("softmax_label", (2048,))])
+    with pytest.raises(MemoryError, match="dot 'likeness' needs all rows at once"):
+        first_step(S.SoftmaxOutput(likeness, name="softmax"), 2048, 4, memory_limit="4MiB")
 
 
-def test_a_plan_counts_the_head():
+def test_a_plan_counts_a_whole_stage():
     likeness = S.dot(codes := scores(), codes, transpose_b=True)
     symbol, options = (
         S.SoftmaxOutput(likeness, name="softmax"),
@@ -147,10 +164,9 @@ def test_a_plan_counts_the_head():
     assert need.total > 2 * 512 * 512 * 4
 
 
-@pytest.mark.filterwarnings("ignore:BatchNorm")
 @pytest.mark.parametrize(
     ("limit", "recomputes", "rows"),
-    [("8MiB", False, 256), ("1.4MiB", True, 256), ("0.5MiB", False, None)],
+    [("8MiB", False, 256), ("1.4MiB", True, 256), ("0.6MiB", False, None)],
 )
 def test_auto_recomputes_only_where_that_saves_slicing(limit, recomputes, rows):
     net = S.var("data")
@@ -158,15 +174,11 @@ def test_auto_recomputes_only_where_that_saves_slicing(limit, recomputes, rows):
         net = S.tanh(S.BatchNorm(S.FullyConnected(net, num_hidden=32), name=f"bn{layer}"))
     symbol, (x, y) = classifier(net), table(256)
     expected, start = reference(symbol, x, y, 256, epochs=1)
-    module = fit(
-        symbol, [(x, y)], start, 1, context=mx.cpu(1), memory_limit=limit, recompute="auto"
-    )
-    executor = module._exec_group.execs[0]
-    assert ("_mirror" in executor.debug_str()) == recomputes
-    if rows:
-        assert_close(*(each.get_params()[1]["bn24_moving_var"] for each in (module, expected)))
-    else:
-        assert len(executor.arg_dict["data"]) < 256
+    module = fit(symbol, [(x, y)], start, 1, context=mx.cpu(1), memory_limit=limit)
+    assert layout_of(module).recomputes == recomputes
+    assert (slice_sizes(module) == {256}) == bool(rows)
+    mx.nd.waitall()
+    assert_close(*(each.get_params()[1]["bn24_moving_var"] for each in (module, expected)))
 
 
 def test_trials_leave_weights_statistics_gradients_and_draws_as_they_were():

@@ -4,6 +4,7 @@ import gc
 import warnings
 
 import numpy as np
+from device_support import slice_sizes
 from simulator import driver
 
 import mxbridge
@@ -133,8 +134,7 @@ def buckets(rows, **options):
     module, sizes = mxbridge.BucketingModule(language_model, 16, context=gpus(), **options), {}
 
     def note(param):
-        executor = module._curr_module._exec_group.execs[0]
-        sizes[param.locals["data_batch"].bucket_key] = executor.arg_dict["data"].shape[0]
+        sizes[param.locals["data_batch"].bucket_key] = max(slice_sizes(module))
 
     module.fit(source, source, mx.metric.Perplexity(None), num_epoch=2, batch_end_callback=note)
     return peak(), [sizes[width] for width in (4, 8, 16)]
@@ -159,7 +159,7 @@ def shared_with_a_predictor(limit):
 
 def under_the_launcher(limit):
     """Two modules of one script, and outputs that are larger than the limit."""
-    swap(None, limit)
+    swap(memory_limit=limit)
     wide = S.SoftmaxOutput(S.FullyConnected(S.var("data"), num_hidden=20000), name="softmax")
     modules = [ready(mx.mod.Module(wide, context=gpus()), 2048, 64) for _ in range(2)]
     for module in modules * 2:
@@ -310,7 +310,7 @@ def repeated_step(**options):
     module.update()
     made = list(calls)
     mx.nd.waitall()
-    sizes = {each.rows for each in module._exec_group.finished().layout.slices}
+    sizes = slice_sizes(module)
     return made, driver.counts().since(before).mallocs, len(sizes)
 
 

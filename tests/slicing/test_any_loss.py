@@ -56,7 +56,7 @@ class Toy(mx.operator.CustomOpProp):
                 self.calls = getattr(self, "calls", 0) + 1
                 if kind == "fading":
                     result = head / self.calls
-                elif kind == "adapting":
+                elif kind in ("adapting", "eight"):
                     result = head
                 elif kind == "hardest":
                     result = x * 0
@@ -214,15 +214,14 @@ def test_the_default_scope_takes_stocks_step(loss):
     )
 
 
-@pytest.mark.parametrize(
-    ("loss", "passes"), [("sum", 1), ("valid", 1), ("mean", 1), ("ignoring", 2)]
-)
-def test_only_other_losses_than_sums_and_means_take_two_passes(loss, passes):
+@pytest.mark.parametrize("loss", ["sum", "valid", "mean", "ignoring"])
+def test_a_custom_operator_runs_once_on_all_rows(loss):
     module = two_steps(mxbridge.Module, network(loss, "custom"), micro_batch=4)
+    mx.nd.waitall()
     Toy.rows_seen.clear()
     module.forward_backward(next(batches(*table(12), 12)))
     mx.nd.waitall()
-    assert Toy.rows_seen == [4] * 3 * passes
+    assert Toy.rows_seen == [12]
 
 
 def test_both_passes_use_the_same_dropout_masks():
@@ -239,12 +238,14 @@ def test_both_passes_use_the_same_dropout_masks():
     assert len(np.unique(outputs, axis=0)) == 8
 
 
-@pytest.mark.filterwarnings("ignore:BatchNorm")
 @pytest.mark.parametrize("loss", ["sum", "ignoring"])
-def test_moving_statistics_move_once_for_each_slice(loss):
+def test_statistics_of_slices_move_once_for_each_slice(loss):
     symbol = LOSSES[loss](scores(S.BatchNorm(S.var("data"), name="bn")), S.var("softmax_label"))
     x, y = table(12)
-    module, expected = fit(symbol, [(x, y)], None, 1, micro_batch=4), np.zeros(4)
+    module, expected = (
+        fit(symbol, [(x, y)], None, 1, micro_batch=4, batch_norm="slice"),
+        np.zeros(4),
+    )
     for rows in np.split(x, 3):
         expected = 0.9 * expected + 0.1 * rows.mean(axis=0)
     assert_close(module.get_params()[1]["bn_moving_mean"], expected)
@@ -252,7 +253,7 @@ def test_moving_statistics_move_once_for_each_slice(loss):
 
 @pytest.mark.parametrize("request_", ["write", "add"])
 @pytest.mark.parametrize("loss", ["batch", "contrastive"])
-def test_input_gradients_come_from_the_trunk_and_the_head(loss, request_):
+def test_input_gradients_come_from_sliced_and_whole_stages(loss, request_):
     data = S.var("data")
     direct = S.MakeLoss(S.square(S.softmax(data, axis=0)))
     symbol, found = S.Group([LOSSES[loss](scores(data), S.var("softmax_label")), direct]), []
@@ -283,13 +284,23 @@ def test_triplets_cut_by_position_take_the_iterators_filler_as_in_stock():
         **LOSS_METRIC,
     )
     options = {"micro_batch": 2, "context": devices("cpu", 2), "loss_scope": "batch"}
-    with pytest.warns(UserWarning, match="count in the gradient"):
+    with pytest.warns(UserWarning, match="can't tell them apart"):
         module = fit(symbol, mx.io.NDArrayIter(x, y, 6), start, 2, LOSS_METRIC, **options)
     assert_same_weights(module, stock)
 
 
-def test_a_loss_written_for_a_share_cannot_see_the_batch():
-    symbol = S.MakeLoss(S.pick(S.softmax(scores(), axis=0).reshape((4, 3)), S.var("softmax_label")))
+def test_a_reshape_written_for_a_share_does_not_hide_the_batch_from_the_loss():
+    def over_rows(size):
+        shaped = S.softmax(scores(), axis=0).reshape((size, 3))
+        return S.MakeLoss(S.pick(shaped, S.var("softmax_label")))
+
+    (x, y), options = table(8), {"context": devices("cpu", 2), "loss_scope": "batch"}
+    expected, start = reference(over_rows(8), x, y, 8)
+    assert_same_weights(fit(over_rows(4), [(x, y)], start, 2, LOSS_METRIC, **options), expected)
+
+
+def test_a_loss_that_mixes_just_a_shares_rows_cannot_see_the_batch():
+    symbol = S.MakeLoss(S.max(S.pick(S.dot(S.eye(4), scores()), S.var("softmax_label"))))
     options = {"context": devices("cpu", 2), "loss_scope": "batch"}
     with pytest.raises(ValueError, match=r"takes only 4 rows.*loss_scope='device'"):
         fit(symbol, [table(8)], None, 1, LOSS_METRIC, **options)
@@ -318,9 +329,8 @@ def test_the_time_axis_of_an_rnn_is_not_cut_silently():
     )
     symbol, x = S.MakeLoss(S.square(steps)), table(8, (2, 4))[0]
     expected, start = reference(symbol, x, None, 8)
-    with pytest.warns(UserWarning, match="time axis, so it is not sliced.*layout"):
-        assert_same_weights(fit(symbol, [x], start, micro_batch=2), expected)
-    with pytest.warns(UserWarning, match="a part of every sequence"):
+    assert_same_weights(fit(symbol, [x], start, micro_batch=2), expected)
+    with pytest.raises(ValueError, match="a part of every sequence"):
         fit(symbol, [x], start, context=devices("cpu", 2), loss_scope="device")
 
 
@@ -355,7 +365,9 @@ def test_amp_casts_survive_slices_and_recomputing():
     rounded = S.amp_cast(S.amp_cast(scores(), dtype="float16"), dtype="float32")
     symbol = S.SoftmaxOutput(rounded * 1000, name="softmax", normalization="valid", use_ignore=True)
     module = two_steps(mxbridge.Module, symbol, micro_batch=3, recompute=True)
-    text = module._exec_group.execs[0].debug_str()
+    text = "".join(
+        run.executor.debug_str() for run in module._exec_group._step.binding.runs.values()
+    )
     assert "Op:amp_cast" in text
     assert (
         "Op:amp_cast"
@@ -399,8 +411,8 @@ def test_an_operator_that_relates_rows_only_in_prediction_sees_them_all():
     assert_close(*(module.predict(mx.io.NDArrayIter(x, y, 8)) for module in modules))
 
 
-def test_a_head_that_runs_once_for_all_devices_keeps_one_devices_statistics():
-    normalized = S.BatchNorm(S.softmax(scores(), axis=0), name="bn")
+def test_a_whole_stage_that_runs_once_for_all_devices_keeps_one_devices_statistics():
+    normalized = S.BatchNorm(scores(), S.var("bn_gamma", shape=(3,)) * 2, name="bn")
     symbol, (x, y) = S.SoftmaxOutput(normalized, name="softmax"), table(16)
     expected, start = reference(symbol, x, y, 8)
     module = fit(symbol, loader(x, y, 8), start, context=devices("cpu", 3), loss_scope="batch")
@@ -409,14 +421,14 @@ def test_a_head_that_runs_once_for_all_devices_keeps_one_devices_statistics():
         assert_close(module.get_params()[1][name], state)
 
 
-def test_no_trial_runs_a_head_on_another_number_of_rows():
+def test_no_trial_runs_a_whole_stage_on_another_number_of_rows():
     places = S.stack(S.arange(8), S.var("softmax_label"))
     symbol, (x, y) = S.MakeLoss(-S.gather_nd(S.log_softmax(scores()), places)), table(8)
     expected, start = reference(symbol, x, y, 8)
     assert_same_weights(fit(symbol, [(x, y)], start, 2, LOSS_METRIC, memory_limit="1GiB"), expected)
 
 
-def test_an_output_that_the_head_reads_too_gets_both_gradients():
+def test_an_output_that_a_whole_stage_reads_too_gets_both_gradients():
     logits, (x, y) = scores(), table(8)
     symbol = S.Group([LOSSES["over rows"](logits, S.var("softmax_label")), logits])
     modules = [bound(mxbridge.Module, symbol, 8, micro_batch=3), bound(mx.mod.Module, symbol, 8)]
@@ -428,21 +440,22 @@ def test_an_output_that_the_head_reads_too_gets_both_gradients():
     assert_same_weights(*modules)
 
 
-@pytest.mark.filterwarnings("ignore:The symbol takes only")
 @pytest.mark.parametrize(
-    "loss",
+    ("loss", "plain"),
     [
-        lambda x, y: S.MakeLoss(-S.gather_nd(S.log_softmax(x), S.stack(S.arange(8), y))),
-        lambda x, y: S.SoftmaxOutput(toy(x, "eight"), y),
+        (
+            lambda x, y: S.MakeLoss(-S.gather_nd(S.log_softmax(x), S.stack(S.arange(8), y))),
+            lambda x, y: S.MakeLoss(picked(x, y)),
+        ),
+        (lambda x, y: S.SoftmaxOutput(toy(x, "eight"), y), S.SoftmaxOutput),
     ],
     ids=["arange", "custom"],
 )
-def test_a_batch_size_that_shapes_do_not_show_takes_the_filler_as_in_stock(loss):
-    symbol, (x, y) = loss(scores(), S.var("softmax_label")), table(13)
-    start, stock = reference(classifier(), x, y, 8, epochs=0)[1], mx.mod.Module(symbol)
-    options = {"arg_params": start, "optimizer_params": SGD, "num_epoch": 2, **LOSS_METRIC}
-    stock.fit(mx.io.NDArrayIter(x, y, 8), **options)
-    assert_same_weights(fit(symbol, mx.io.NDArrayIter(x, y, 8), start, 2, LOSS_METRIC), stock)
+def test_filler_does_not_count_where_shapes_do_not_show_a_fixed_batch_size(loss, plain):
+    (x, y), label = table(13), S.var("softmax_label")
+    expected, start = reference(plain(scores(), label), x, y, 8)
+    module = fit(loss(scores(), label), mx.io.NDArrayIter(x, y, 8), start, 2, LOSS_METRIC)
+    assert_same_weights(module, expected)
 
 
 @pytest.mark.parametrize("options", [{"micro_batch": 2}, {"recompute": True}])

@@ -11,9 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mxbridge.slicing import operators
-from mxbridge.slicing.call import CONSTANT, MEAN, ROWS, WHOLE
 from mxbridge.slicing.graph import Graph
 from mxbridge.slicing.network import Network, alone
+from mxbridge.slicing.rules import CONSTANT, MEAN, ROWS, WHOLE
+from mxbridge.slicing.stages import Program
 from mxbridge.slicing.tracing import Trace
 
 LENGTHS = {"a": 4, "b": 2, "c": 4, "d": 6}
@@ -227,11 +228,12 @@ def check(symbol, values, axes, cut):
         mx.io.DataDesc(n, values[n].shape, values[n].dtype, "T" * a + "N") for n, a in axes.items()
     ]
     size, known = descs[0].shape[next(iter(axes.values()))], {n: a.shape for n, a in values.items()}
-    graph = Graph(Network(symbol), descs, [size], (), mx.cpu(), known)
+    graph = Graph(Network(symbol), descs, [size], (), known)
     trace = Trace(graph)
     value = trace.values[graph.network.outputs[0]]
-    if value.kind == WHOLE:
-        return WHOLE
+    program = Program(graph, dict.fromkeys(values, "write"), direct=False)
+    if trace.whole or program.totals or len(program.stages) > 1:
+        return WHOLE  # It isn't one sliced stage.
     whole_head = np.random.uniform(size=value.shape)
     output, gradients = run(symbol, values, lambda _: whole_head)
     total, sums = 0, dict.fromkeys(gradients, 0)
@@ -394,8 +396,8 @@ NETWORKS = {
 
 
 @pytest.mark.parametrize("name", NETWORKS)
-def test_the_usual_networks_need_no_head(name):
+def test_the_usual_networks_need_no_whole_stage(name):
     build, shape = NETWORKS[name]()
     descs = [mx.io.DataDesc("data", (5, *shape))]
-    trace = Trace(Graph(Network(build(S.var("data"))), descs, [5], (), mx.cpu()))
-    assert not [trace.graph.nodes[e[0]]["op"] for e, v in trace.values.items() if v.kind == WHOLE]
+    trace = Trace(Graph(Network(build(S.var("data"))), descs, [5], ()))
+    assert not [trace.graph.nodes[number]["op"] for number in trace.whole]

@@ -10,7 +10,7 @@ import time
 import legacy_programs
 import numpy as np
 import pytest
-from device_support import S, assert_close, classifier, devices, fit, loader, mx, table
+from device_support import S, assert_close, classifier, devices, fit, loader, mx, slice_sizes, table
 from legacy_programs import (
     PROGRAMS,
     STOCK,
@@ -241,7 +241,7 @@ def test_a_bucketing_checkpoint_loads_with_the_keywords(tmp_path):
     module.bind(source.provide_data, source.provide_label, for_training=False)
     scored = [each.score(source, mx.metric.Perplexity(0))[0][1] for each in (module, stock)]
     assert_close(*scored)
-    assert module._curr_module._exec_group.execs[0].arg_dict["data"].shape[0] == 1
+    assert slice_sizes(module) == {1}
 
 
 SYNCHRONIZED = """
@@ -302,7 +302,9 @@ def test_after_slices_the_executors_show_their_whole_share():
 def test_an_unbound_module_can_be_pickled():
     module = pickle.loads(pickle.dumps(mxbridge.Module(classifier(), logger=None, micro_batch=2)))
     module.bind([("data", (8, 4))], [("softmax_label", (8,))])
-    assert len(module._exec_group.execs[0].arg_dict["data"]) == 2
+    module.init_params()
+    module.forward(mx.io.DataBatch([mx.nd.zeros((8, 4))]), is_train=False)
+    assert slice_sizes(module) == {2}
 
 
 def test_buckets_may_have_their_own_labels_and_batch_sizes():

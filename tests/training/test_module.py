@@ -260,27 +260,13 @@ def test_a_loss_that_slices_cannot_add_up_to_is_exact(loss):
     assert_same_weights(fit(symbol, loader(x, y, 8), start, 2, options, micro_batch=3), expected)
 
 
-def test_batch_norm_warns_once_that_it_sees_slices():
-    symbol = classifier(S.BatchNorm(S.var("data")))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        fit(symbol, loader(*table(20), 8), None, micro_batch=8)
-        assert not [w for w in caught if "BatchNorm" in str(w.message)]
-        fit(symbol, loader(*table(20), 8), None, micro_batch=4)
-    assert len([w for w in caught if "BatchNorm" in str(w.message)]) == 1
-
-
 @pytest.mark.parametrize(("count", "micro_batch"), [(1, None), (2, None), (1, 4), (3, 4)])
-def test_a_fixed_batch_size_scores_exactly_and_trains_on_repeats(count, micro_batch):
+def test_a_fixed_batch_size_scores_and_trains_exactly(count, micro_batch):
     x, y = table(19)
     fixed = classifier(S.var("data").reshape((8 if (count, micro_batch) == (1, None) else 4, 4)))
-    filler = [16, 17, 18] * 3
-    order = [*range(19), *filler[: 5 if (count, micro_batch) == (1, None) else 1]]
-    expected, start = reference(classifier(), x[order], y[order], 8)
-    with pytest.warns(UserWarning, match="count in the gradient"):
-        module = fit(
-            fixed, loader(x, y, 8), start, context=devices("cpu", count), micro_batch=micro_batch
-        )
+    expected, start = reference(classifier(), x, y, 8)
+    options = {"context": devices("cpu", count), "micro_batch": micro_batch}
+    module = fit(fixed, loader(x, y, 8), start, **options)
     assert_same_weights(module, expected)
     outputs, metric = stock_outputs(expected, x), mx.metric.Accuracy()
     assert_close(module.predict(loader(x, y, 8)), outputs)

@@ -32,7 +32,7 @@ class JobWorkers:
     """
 
     def __init__(self, rank: int, count: int, add_up: Callable[[str, NDArray], NDArray]) -> None:
-        self.rank, self.count, self._add_up = rank, count, add_up
+        self.rank, self.count, self.add_up = rank, count, add_up
 
     def each(self, work: Callable[[], Result]) -> list[Result]:
         """Every worker's result. An error in one is raised in all, so that none is left waiting."""
@@ -58,7 +58,7 @@ class JobWorkers:
         """Gives a function for whether any worker says yes. Only that waits for the others."""
         if self.count == 1:
             return says_yes
-        votes = self._add_up("mxbridge vote", mx.nd.full(1, int(says_yes()), mx.cpu()))
+        votes = self.add_up("mxbridge vote", mx.nd.full(1, int(says_yes()), mx.cpu()))
         return lambda: bool(votes.asnumpy()[0])
 
     @in_legacy_mode
@@ -67,7 +67,7 @@ class JobWorkers:
 
         def add_up(name: str, values: np.ndarray) -> np.ndarray:
             # A server refuses integers, and gives back even float64 with float32's precision.
-            total = self._add_up(name, mx.nd.array(values.view("uint16"), mx.cpu(), "float32"))
+            total = self.add_up(name, mx.nd.array(values.view("uint16"), mx.cpu(), "float32"))
             return total.asnumpy().astype("uint16").view(values.dtype)
 
         sizes = np.zeros(self.count, "int64")
@@ -105,7 +105,7 @@ def workers_of(model: ModuleState) -> JobWorkers:
         if key not in known:
             known.add(key)
             kvstore.init(key, array)
-        kvstore.push(key, array)
+        kvstore.push(key, [array])
         kvstore.pull(key, out=array)
         return array
 

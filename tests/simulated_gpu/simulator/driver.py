@@ -18,10 +18,12 @@ from . import build
 
 SETTINGS = (
     "capability",
+    "code_mib",
     "context_mib",
     "count",
     "log",
     "mib",
+    "page_mib",
     "rnn_ratio",
     "workspace_ratio",
     "workspace_rows",
@@ -73,7 +75,7 @@ def run(
 
 
 def used(*, this_process: bool = False) -> list[float]:
-    """Returns the MiB taken on each GPU, contexts included, by all of the run's processes."""
+    """Returns the MiB taken on each GPU by the run's processes: contexts, but no cuDNN code."""
     return _mib_on_each_gpu("gpu_own_used" if this_process else "gpu_used")
 
 

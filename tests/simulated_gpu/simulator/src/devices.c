@@ -18,6 +18,7 @@ enum { MAX_PROCESSES = 64, WHOLE_LEDGER = MAX_PROCESSES };
 
 typedef struct {
     size_t used[MAX_GPUS];
+    size_t code[MAX_GPUS];
     size_t peak[MAX_GPUS];
 } Account;
 
@@ -79,7 +80,7 @@ __attribute__((constructor)) static void watch_forks(void) {
     pthread_atfork(NULL, NULL, after_fork_in_child);
 }
 
-// The next five functions need the ledger locked.
+// The next six functions need the ledger locked.
 
 static void claim_account(void) {
     for (int index = 0; index < MAX_PROCESSES && !own; index++) {
@@ -106,6 +107,15 @@ static size_t used_by_all(int gpu) {
     return total;
 }
 
+static size_t left_free(int gpu) {
+    size_t left = gpu_settings()->memory_bytes - used_by_all(gpu);
+    for (int index = 0; index < MAX_PROCESSES; index++) {
+        size_t bytes = ledger->accounts[index].code[gpu];
+        if (bytes && has_owner(index)) left -= bytes;
+    }
+    return left;
+}
+
 static void log_use(int gpu, size_t total) {
     const char *path = gpu_settings()->log;
     if (!path) return;
@@ -116,9 +126,9 @@ static void log_use(int gpu, size_t total) {
 }
 
 static Status charge(int gpu, size_t bytes) {
-    size_t total = used_by_all(gpu) + bytes;
-    if (total > gpu_settings()->memory_bytes) return OUT_OF_MEMORY;
+    if (bytes > left_free(gpu)) return OUT_OF_MEMORY;
 
+    size_t total = used_by_all(gpu) + bytes;
     own->used[gpu] += bytes;
     if (own->used[gpu] > own->peak[gpu]) own->peak[gpu] = own->used[gpu];
     if (total > ledger->peak[gpu]) ledger->peak[gpu] = total;
@@ -148,6 +158,18 @@ int gpu_is_open(int gpu) {
     return is_open[gpu];
 }
 
+Status gpu_load_code(void) {
+    Status status = gpu_open();
+    if (status != SUCCESS || own->code[gpu_current]) return status;
+
+    lock_ledger();
+    size_t bytes = gpu_settings()->code_bytes;
+    if (bytes > left_free(gpu_current)) status = OUT_OF_MEMORY;
+    if (status == SUCCESS) own->code[gpu_current] = bytes;
+    unlock_ledger();
+    return status;
+}
+
 Status gpu_take(int gpu, size_t bytes) {
     lock_ledger();
     Status status = charge(gpu, bytes);
@@ -159,6 +181,13 @@ void gpu_give_back(int gpu, size_t bytes) {
     lock_ledger();
     own->used[gpu] -= bytes;
     unlock_ledger();
+}
+
+size_t gpu_free(int gpu) {
+    lock_ledger();
+    size_t bytes = left_free(gpu);
+    unlock_ledger();
+    return bytes;
 }
 
 size_t gpu_used(int gpu) {

@@ -19,6 +19,8 @@ typedef struct {
     int capability;
     size_t memory_bytes;
     size_t context_bytes;
+    size_t code_bytes;
+    size_t page_bytes;
     double workspace_rows;
     double workspace_ratio;
     double rnn_ratio;
@@ -49,10 +51,15 @@ Status gpu_usable(void);
 Status gpu_open(void);
 int gpu_is_open(int gpu);
 
+// Loads cuDNN's kernels onto the current GPU, the first time that this process runs one there.
+Status gpu_load_code(void);
+
 Status gpu_take(int gpu, size_t bytes);
 void gpu_give_back(int gpu, size_t bytes);
 
-// Bytes on one GPU, of all the run's processes together or of this one alone.
+size_t gpu_free(int gpu);
+
+// Bytes on one GPU besides cuDNN's code, of all the run's processes or of this one alone.
 size_t gpu_used(int gpu);
 size_t gpu_peak(int gpu);
 size_t gpu_own_used(int gpu);

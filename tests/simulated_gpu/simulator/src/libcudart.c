@@ -127,7 +127,8 @@ enum { PAGE = 4096 };
 Status cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
     Status status = gpu_open();
     *total_bytes = gpu_settings()->memory_bytes;
-    *free_bytes = *total_bytes - gpu_used(gpu_current);
+    *free_bytes = gpu_free(gpu_current);
+    if (gpu_settings()->page_bytes) *free_bytes -= *free_bytes % gpu_settings()->page_bytes;
     return status;
 }
 

@@ -14,6 +14,16 @@ const char *cudnnGetErrorString(int status) {
     return status == CUDNN_STATUS_ALLOC_FAILED ? "CUDNN_STATUS_ALLOC_FAILED" : "unknown error";
 }
 
+// The kernels that cuDNN loads at their first use. OUT_OF_MEMORY is CUDNN_STATUS_ALLOC_FAILED too.
+#define LOADS_CODE(name) Status name(void) { return gpu_load_code(); }
+
+LOADS_CODE(cudnnConvolutionForward)
+LOADS_CODE(cudnnConvolutionBackwardData)
+LOADS_CODE(cudnnRNNForwardInference)
+LOADS_CODE(cudnnRNNForwardInferenceEx)
+LOADS_CODE(cudnnRNNForwardTraining)
+LOADS_CODE(cudnnRNNForwardTrainingEx)
+
 // Tensors
 
 typedef struct {
@@ -74,7 +84,7 @@ static size_t workspace_bytes(const Tensor *input, int algorithm) {
 // Lists the algorithms, fastest first. One whose workspace doesn't fit now is marked as failed.
 static Status rank(const Tensor *input, int *count, Candidate *ranking) {
     size_t bytes = workspace_bytes(input, WITH_WORKSPACE);
-    int fits = gpu_used(gpu_current) + bytes <= gpu_settings()->memory_bytes;
+    int fits = bytes <= gpu_free(gpu_current);
     int wins = input->rows >= gpu_settings()->workspace_rows;
 
     ranking[wins ? 1 : 0] = (Candidate){.algorithm = WITHOUT_WORKSPACE};

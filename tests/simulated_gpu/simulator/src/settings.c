@@ -34,6 +34,8 @@ static void read_settings(void) {
         .capability = number("SIMULATED_GPU_CAPABILITY", 80, 90),
         .memory_bytes = MIB * number("SIMULATED_GPU_MIB", 16384, 1e6),
         .context_bytes = MIB * number("SIMULATED_GPU_CONTEXT_MIB", 0, 1e6),
+        .code_bytes = MIB * number("SIMULATED_GPU_CODE_MIB", 400, 1e6),
+        .page_bytes = MIB * number("SIMULATED_GPU_PAGE_MIB", 2, 1e6),
         .workspace_rows = number("SIMULATED_GPU_WORKSPACE_ROWS", INFINITY, INFINITY),
         .workspace_ratio = number("SIMULATED_GPU_WORKSPACE_RATIO", 0, 1e6),
         .rnn_ratio = number("SIMULATED_GPU_RNN_RATIO", 0, 1e6),

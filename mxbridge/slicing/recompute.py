@@ -17,8 +17,9 @@ import mxnet as mx
 import mxnet.runtime
 import numpy as np
 
-from ..slicing.network import RECOMPUTED, Node, draws, from_graph, to_json
-from .layouts import with_plain_layouts
+from .mkldnn import with_plain_layouts
+from .network import RECOMPUTED, Node, draws, from_graph, to_json
+from .operators import TABLE
 
 # The gradients of these don't read their inputs. An omission costs memory, never correctness.
 _FORGETFUL = re.compile(
@@ -30,14 +31,15 @@ _FORGETFUL = re.compile(
 def recompute(symbol: mx.sym.Symbol, **shapes: Sequence[int]) -> mx.sym.Symbol:
     """The same graph, training in memory that grows with the square root of its depth.
 
-    The graph is cut into stages. Only what crosses a cut is kept from the forward pass, and the
-    backward pass recomputes one stage at a time. Outputs, gradients, BatchNorm statistics and
+    The graph is cut into segments. Only what crosses a cut is kept from the forward pass, and the
+    backward pass recomputes one segment at a time. Outputs, gradients, BatchNorm statistics and
     names don't change. If any node has a ``mirror_stage`` mark, cuts fall only at marks.
 
     :param symbol: The network. It is left untouched.
     :param shapes: The shapes of its inputs by name, as for ``symbol.infer_shape``.
     """
-    marked = mark(symbol, shapes)
+    # cuDNN's BatchNorm would move its statistics in both runs. MXNet's own kernel moves them once.
+    marked = mark(with_plain_layouts(symbol), shapes, cudnn_off=True)
     if os.environ.get("MXNET_USE_FUSION") != "0" and mx.runtime.Features().is_enabled("CUDA"):
         warnings.warn(
             "On a GPU, MXNet's operator fusion fails to bind most recomputed symbols. "
@@ -48,8 +50,11 @@ def recompute(symbol: mx.sym.Symbol, **shapes: Sequence[int]) -> mx.sym.Symbol:
     return marked
 
 
-def mark(symbol: mx.sym.Symbol, shapes: Mapping[str, Sequence[int]]) -> mx.sym.Symbol:
-    graph = json.loads(to_json(with_plain_layouts(symbol)))
+def mark(
+    symbol: mx.sym.Symbol, shapes: Mapping[str, Sequence[int]], cudnn_off: bool = False
+) -> mx.sym.Symbol:
+    """The symbol with the nodes to recompute marked for MXNet's executor."""
+    graph = json.loads(to_json(symbol))
     nodes: list[Node] = graph["nodes"]
     sizes = _output_sizes(graph, shapes)
     states = set(symbol.list_auxiliary_states())
@@ -60,9 +65,7 @@ def mark(symbol: mx.sym.Symbol, shapes: Mapping[str, Sequence[int]]) -> mx.sym.S
         attrs.pop(RECOMPUTED, None)
         if dropped and _repeatable(node, nodes, states):
             attrs[RECOMPUTED] = "True"
-            if node["op"] == "BatchNorm":
-                # cuDNN updates the moving statistics in each forward run, so it would do so
-                # twice. MXNet's own kernels update them once, in the backward run.
+            if cudnn_off and node["op"] == "BatchNorm":
                 attrs["cudnn_off"] = "True"
     _read_every_rerun(nodes)
     graph.pop("node_row_ptr", None)
@@ -104,10 +107,10 @@ def _first_few(names: list[str]) -> str:
 
 
 def _choose_dropped(graph: dict[str, Any], sizes: np.ndarray) -> np.ndarray:
-    """Which nodes to recompute: those read only within their own stage."""
+    """Which nodes to recompute: those read only within their own segment."""
     nodes = graph["nodes"]
     last_reader = np.arange(len(nodes))
-    # `held` is what a node adds to its stage in the backward pass, `price` what keeping it costs.
+    # `held` is what a node adds to its segment in the backward pass, `price` what keeping it costs.
     held, price = np.zeros_like(sizes), sizes.copy()
     for number, node in enumerate(nodes):
         inputs = sorted({entry[0] for entry in node["inputs"]})
@@ -122,33 +125,33 @@ def _choose_dropped(graph: dict[str, Any], sizes: np.ndarray) -> np.ndarray:
 
     marks = [node.get("attrs", {}).get("__mirror_stage__", "0").lower() for node in nodes]
     marked = np.isin(marks, ["true", "1"])
-    ends = _stage_ends(held, price, last_reader, marked if marked.any() else ~marked)
+    ends = _segment_ends(held, price, last_reader, marked if marked.any() else ~marked)
 
     dropped = np.zeros(len(nodes), bool)
-    # The last stage is needed at once, so recomputing it would save nothing.
+    # The last segment is needed at once, so recomputing it would save nothing.
     for start, end in zip([0, *ends], ends[:-1]):
         dropped[start:end] = last_reader[start:end] < end
     return dropped
 
 
-def _stage_ends(
+def _segment_ends(
     held: np.ndarray, price: np.ndarray, last_reader: np.ndarray, may_end: np.ndarray
 ) -> list[int]:
     """The cuts with the least peak, by dynamic programming over the nodes from last to first.
 
-    A stage either is being recomputed itself, or has left only its kept nodes beneath the later
-    stages. So early stages come out longer than late ones, which beats stages of equal length.
+    A segment either is being recomputed itself, or has left only its kept nodes beneath the later
+    segments. So early segments come out longer than late ones, which beats equal lengths.
     """
     count = len(held)
     before = np.concatenate([[0], np.cumsum(held)])
     peak, best_end = np.zeros(count + 1), np.zeros(count, int)
-    # kept[end] is the price of what the stage start:end passes on to later ones.
+    # kept[end] is the price of what the segment start:end passes on to later ones.
     kept = np.concatenate([[0], np.where(may_end[:-1], 0, np.inf), [0]])
     for start in reversed(range(count)):
         kept[start + 1 : last_reader[start] + 1] += price[start]
         ends = slice(start + 1, None)
         peaks = np.maximum(before[ends] - before[start], kept[ends] + peak[ends])
-        # Of equal choices take the longest stage, so that a graph with nothing to gain has one.
+        # Of equal choices take the longest segment, so that a graph with nothing to gain has one.
         best_end[start] = count - peaks[::-1].argmin()
         peak[start] = peaks.min()
     chosen = [best_end[0]]
@@ -162,8 +165,8 @@ def _repeatable(node: Node, nodes: list[Node], states: set[str]) -> bool:
     updates_state = any(nodes[entry[0]]["name"] in states for entry in node["inputs"])
     return not (
         draws(node)
-        or node["op"] in ("RNN", "Custom")  # They would hold a second private workspace.
-        or "subgraphs" in node
+        or node["op"] not in TABLE  # Proposal, for one, refuses to run twice in a graph.
+        or node["op"] == "RNN"  # It would hold a second private workspace.
         or (updates_state and node["op"] != "BatchNorm")
     )
 

@@ -12,7 +12,7 @@ from typing import Iterable
 import mxnet as mx
 import mxnet.runtime
 
-from ..slicing.network import Entry, Network, Node, attribute, inputs_of, with_attributes
+from .network import Entry, Network, Node, attribute, inputs_of, with_attributes
 
 _MAKE_LAYOUTS = {"Convolution", "Deconvolution"}
 _PASS_THEM_ON = {"Activation", "BatchNorm", "Concat", "LRN", "LeakyReLU", "Pooling"}
@@ -42,6 +42,8 @@ def with_plain_layouts(symbol: mx.sym.Symbol) -> mx.sym.Symbol:
         inputs = list(node["inputs"])
         for place, entry in enumerate(inputs_of(node)):
             source, ndim = nodes[entry[0]], None
+            if entry[1]:  # Such as BatchNorm's mean.
+                continue
             if node["op"] not in _READ_THEM:
                 ndim = forward.get(entry[0])
             elif source["op"] not in {*_READ_THEM, "null"} and _is_data(node, place):

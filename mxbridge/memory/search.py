@@ -1,0 +1,288 @@
+"""Finds, by trials that approach a limit from below, the cheapest way that fits one batch."""
+
+from __future__ import annotations
+
+import functools
+import math
+import zlib
+from typing import Callable, Hashable, Iterator, Mapping, NamedTuple, Sequence
+
+from ..slicing import gpu
+from ..slicing.binding import Replica
+from ..slicing.layout import Layout, Slice
+from ..slicing.network import describe
+from ..slicing.rows import Held
+from .ledger import Account, Plan
+from .report import MemoryPlan, Need
+from .sizes import host_bytes, show_size
+from .trial import AT_MOST, CURVES, Curve, Reading, footprint, try_out
+
+# How much more Gluon takes than an executor does.
+_DYNAMIC = 1.3
+# The GPUs on which each set of operators has run.
+_WARMED_UP: set[Hashable] = set()
+
+
+class Way(NamedTuple):
+    """How batches of one shape run."""
+
+    recomputes: bool
+    #: Each device's slice size, or None for whole shares.
+    sizes: tuple[int, ...] | None
+
+
+class Search:
+    """``first`` is the cheapest way, and ``recomputing`` the choices if there are any."""
+
+    def __init__(
+        self,
+        account: Account,
+        replicas: Sequence[Replica],
+        lay_out: Callable[[Way], Layout],
+        first: Way,
+        recomputing: Sequence[bool],
+        is_train: bool,
+        inputs: Mapping[str, Held],
+    ) -> None:
+        self._account, self._replicas, self._devices = account, replicas, account.devices
+        self._lay_out, self._first = functools.lru_cache(None)(lay_out), first
+        self._recomputing = recomputing or [first.recomputes]
+        self._is_train, self._inputs = is_train, inputs
+        layout = self._lay_out(first)
+        self._busy = range(len(layout.shares))
+        #: The most rows that each device could run at once.
+        self._most = [max(s.rows for s in layout.slices if s.device == each) for each in self._busy]
+        graph = layout.program.graph
+        self._weights = sum(graph.bytes_of((graph.network.variables[n], 0)) for n in graph.weights)
+        outline = (
+            [(node["op"], node["inputs"]) for node in graph.nodes],
+            list(graph.weights.values()),
+        )
+        self._outline = zlib.crc32(repr((outline, list(layout.program.requests))).encode())
+
+    def best(self, fair: bool) -> tuple[Plan, Way] | None:
+        """The whole share, then the whole share recomputed, and then the largest slices."""
+        self.warm_up()
+        for way in self._ways():
+            layout = self._lay_out(way)
+            rooms = [self._account.room(device, fair, layout.keeps) for device in self._busy]
+            # Arrays between stages stay on a GPU if they leave the slices half of it.
+            kept = [layout.kept_bytes(d) * gpu.is_gpu(self._devices[d]) for d in self._busy]
+            left = [room - size * (2 * size < room) for room, size in zip(rooms, kept)]
+            self.explore(way, self._most, max(left))
+            found = self._sized(way, left) if way.sizes else way
+            if all(self._fits(self._lay_out(found), d, left[d]) for d in self._busy):
+                readings = [self.estimate(self._lay_out(found), d) for d in self._busy]
+                spare = [rooms[d] - self._cost(r, d) for d, r in enumerate(readings)]
+                keeps = [int(min(size * 1.1, 0.9 * room)) for size, room in zip(kept, spare)]
+                return Plan(self._lay_out(found), readings, keeps, fair), found
+        return None
+
+    def warm_up(self, always: bool = False) -> None:
+        """cuDNN loads its code at first use, which is no cost of the rows, but leaves less free."""
+        layout = self._alone(self._first._replace(sizes=(1,)), 1)
+        for device in self._busy if self._account.memory_limit == "auto" else [0]:
+            ctx = self._devices[device]
+            key = ctx, frozenset(layout.program.graph.network.operators)
+            if gpu.is_gpu(ctx) and key not in _WARMED_UP and (always or not self.is_ample()):
+                _WARMED_UP.add(key)
+                self._try(layout, device, math.inf)
+                self._account.ledgers[ctx].refresh()
+
+    def _try(self, layout: Layout, device: int, room: float) -> Reading | None:
+        own = self._replicas[device] if self._replicas else None
+        return try_out(layout, self._devices[device], own, self._inputs, self._is_train, room)
+
+    def is_ample(self) -> bool:
+        layout = self._lay_out(self._first)
+        return all(self._fits(layout, d, self._account.room(d, True, True)) for d in self._busy)
+
+    def dynamic_bytes(self) -> float:
+        """What the whole share takes in Gluon, which allocates each array as it goes."""
+        self.warm_up()
+        layout, room = self._lay_out(self._first), self._account.room(0, fair=False)
+        self.explore(self._first, self._most, room)
+        if not self._fits(layout, 0, room):
+            return math.inf
+        reading = self.estimate(layout, 0)
+        return _DYNAMIC * max(reading.total, reading.footprint * bool(layout.program.requests))
+
+    def last_resort(self) -> tuple[Plan, Way]:
+        """The way that needs least, if the limit is "auto" and it fits in all that is free."""
+        account, ctx, found = self._account, self._devices[0], []
+        account.clear()
+        account.clear_others(math.inf)
+        free = gpu.free_bytes(ctx) if gpu.is_gpu(ctx) else host_bytes()
+        for way in self._ways():
+            if way.sizes or self._lay_out(way).program.trace.whole or max(self._most) == 1:
+                way = way._replace(sizes=way.sizes and (1,) * len(self._devices))
+                self.explore(way, [1] if way.sizes else self._most, free, always=True)
+                readings = [self.estimate(self._lay_out(way), d) for d in self._busy]
+                lacking = max(
+                    self._cost(r, d) - account.room(d, False) for d, r in enumerate(readings)
+                )
+                found.append((lacking, way, readings))
+        lacking, way, readings = min(found, key=lambda each: each[0])
+        layout = self._lay_out(way)
+        updates = sum(account.fixed(ctx)[4:6]) * (not account.updates.begun)
+        if account.memory_limit == "auto" and readings[0].total / 1.05 + updates < free:
+            for ledger in account.ledgers.values():
+                ledger.limit += lacking + 1
+            return Plan(layout, readings, [0] * len(readings), False), way
+        # A larger limit gives cuDNN a larger workspace.
+        least = (account.limit + lacking) * 1.03 * (16 / 15 if layout.workspace else 1)
+        table = MemoryPlan([self.need(layout, d, r) for d, r in enumerate(readings)])
+        whole = sorted(layout.program.trace.whole)[:1]
+        causes = [
+            f"{describe(layout.program.graph.nodes[n])} needs all rows at once.\n" for n in whole
+        ]
+        raise MemoryError(
+            f"A memory limit of {show_size(account.limit)} is too small. The least that works is "
+            f"{math.ceil(least / 1024)}KiB ({show_size(least)}), for:\n{table}\n{''.join(causes)}"
+            "Raise the limit, or shrink the batch, the model or its optimizer's state."
+        )
+
+    def need(self, layout: Layout, device: int, reading: Reading) -> Need:
+        """A column of the report. Other models under the limit count as parameters."""
+        ctx, runs = self._devices[device], [s.rows for s in layout.slices if s.device == device]
+        fixed, ledger = self._account.fixed(ctx), self._account.ledgers[ctx]
+        others = sum(each.fixed(ctx).total for each in ledger.accounts) - fixed.total
+        shared = reading.total - reading.private - reading.lasting
+        return fixed._replace(
+            rows=max(runs, default=0),
+            parameters=fixed.parameters + others,
+            activations=fixed.activations + shared,
+            scratch=int(self._cost(reading, device)) - shared + ledger.overhead,
+        )
+
+    def estimate(self, layout: Layout, device: int) -> Reading:
+        """What a device's executors are expected to take. Without trials, an upper bound."""
+        curve = self._curve(layout)
+        size = int(footprint(layout, device, self._devices[device]).sum())
+        if not curve.readings:
+            return Reading(size, self._bound(size) + layout.workspace, size, layout.workspace)
+        _, total, private, lasting, on_host = curve.estimate(size)
+        # A shorter last slice has executors too, which share only the activations.
+        rows = sorted({each.rows for each in layout.slices if each.device == device})
+        rest = sum(curve.estimate(size * n // rows[-1]).private for n in rows[:-1])
+        more = max(0, layout.workspace - lasting)
+        return Reading(size, total + rest + more, private + rest, lasting + more, on_host)
+
+    def _fits(self, layout: Layout, device: int, room: float) -> bool:
+        """Beyond the trials, it must fit with much to spare."""
+        reading, top = self.estimate(layout, device), self._curve(layout).top
+        spare = 1 if reading.footprint <= top else 1.5 if reading.footprint <= 8 * top else 4
+        return self._cost(reading, device) * spare <= room
+
+    def explore(self, way: Way, most: Sequence[int], room: float, always: bool = False) -> None:
+        """Try more and more rows, up to the most, or to those that are expected to fill the room.
+
+        ``always`` asks for the readings even where they can't change the choice.
+        """
+        high, ctx = max(most), self._devices[0]
+        at = functools.lru_cache(None)(functools.partial(self._alone, way))
+        size = functools.lru_cache(None)(lambda rows: int(footprint(at(rows), 0, ctx).sum()))
+        program, curve = at(high).program, self._curve(at(high))
+
+        def expected(rows: int) -> int:
+            return curve.estimate(size(rows)).total
+
+        # What needs all its rows at once may fail on fewer.
+        low = high if program.direct and (program.trace.whole or not program.shapes_for(1)) else 1
+        while high >= low and (always or not self._fits(at(high), 0, room)):
+            if curve.readings:
+                rows = largest_where(
+                    lambda n: size(n) <= 4 * curve.top and expected(n) <= room, low, high
+                )
+                hopeless = not way.sizes and len(curve.readings) > 1 and expected(high) > 1.5 * room
+                near = rows < high and size(rows) < 1.15 * curve.top and expected(rows) <= room
+                if curve.has(size(rows)) or near or (hopeless and not always):
+                    return
+            else:
+                rows = largest_where(
+                    lambda n: self._bound(size(n)) <= room, low, max(low, high // 4)
+                )
+            if reading := self._try(at(rows), 0, room):
+                curve.add(reading)
+            else:
+                high = rows * 3 // 4
+
+    def _ways(self) -> Iterator[Way]:
+        first, count = self._first, len(self._devices)
+        yield from (Way(each, None) for each in self._recomputing if first.sizes is None)
+        yield from (Way(each, (max(self._most),) * count) for each in self._recomputing)
+
+    def _sized(self, way: Way, rooms: Sequence[float]) -> Way:
+        """With the slices that fit each device. A resumed job keeps those that it had."""
+        layout = self._lay_out(way)
+        shapes = [desc.shape for desc in layout.program.graph.descs]
+        key = repr((self._outline, shapes, layout.shares[-1].stop, way.recomputes, self._is_train))
+        earlier = self._account.slices.get(key, [0] * len(rooms))
+        sizes = [self._size(way, device, rooms[device], earlier[device]) for device in self._busy]
+        self._account.slices[key] = sizes
+        return way._replace(sizes=(*sizes, *[1] * (len(self._devices) - len(sizes))))
+
+    def _size(self, way: Way, device: int, room: float, earlier: int) -> int:
+        def fits(layout: Layout, device: int) -> bool:
+            return self._fits(layout, device, room)
+
+        def layout_of(rows: int) -> Layout:
+            return self._lay_out(way._replace(sizes=(rows,) * len(self._devices)))
+
+        most, share = self._most[device], self._lay_out(way).shares[device].rows
+        alike = len(self._lay_out(way).spans) > 1 or not device
+        best = largest_where(
+            lambda n: fits(self._alone(way, n), 0) if alike else fits(layout_of(n), device), 1, most
+        )
+        divisors = [rows for rows in range(best, int(0.7 * best), -1) if share % rows == 0]
+        even = [math.ceil(share / count) for count in range(math.ceil(share / best), share + 1)]
+        sizes = [*[most] * (best == most), *divisors, *dict.fromkeys(even)]
+        # Smaller slices that fit in the arrays of another bucket save binding both again and again.
+        sharing = (
+            n for n in sizes if 2 * n >= best and self._account.misfit(layout_of(n), device) < 0.02
+        )
+        ordered = [
+            *[earlier] * (0 < earlier <= most),
+            *(sharing if self._account.held else ()),
+            *sizes,
+        ]
+        return next((rows for rows in ordered if fits(layout_of(rows), device)), 1)
+
+    def _alone(self, way: Way, rows: int) -> Layout:
+        """One slice on one device. Whole stages get repeats of its rows."""
+        layout = self._lay_out(way._replace(sizes=way.sizes and (rows,) * len(self._devices)))
+        whole = not layout.direct and any(stage.whole for stage in layout.program.stages)
+        span, one = layout.filled or max(each.rows for each in layout.spans), (Slice(0, 0, rows),)
+        return layout._replace(
+            shares=one, spans=one, slices=one, means_over=(rows,), filled=span * whole, alone=True
+        )
+
+    def _curve(self, layout: Layout) -> Curve:
+        way = [stage.keeps for stage in layout.program.stages[:1]], layout.direct, layout.recomputes
+        whole = sum(stage.whole for stage in layout.program.stages), len(layout.program.totals) > 0
+        key = (
+            self._outline,
+            repr(way),
+            whole,
+            layout.workspace,
+            self._is_train,
+            self._devices[0].device_type,
+        )
+        return CURVES.setdefault(key, Curve())
+
+    def _bound(self, size: int) -> int:
+        return AT_MOST * size + 4 * self._weights
+
+    def _cost(self, reading: Reading, device: int) -> float:
+        """A reading's bytes on one device, less the temporary space that is there already."""
+        ctx = self._devices[device]
+        on_host = reading.on_host * (ctx.device_type == "cpu" and ctx.device_id == 0)
+        return reading.total + on_host - min(reading.lasting, self._account.ledgers[ctx].temporary)
+
+
+def largest_where(holds: Callable[[int], bool], low: int, high: int) -> int:
+    """The largest number up to ``high`` for which it holds, or else ``low``."""
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if holds(middle) else (low, middle - 1)
+    return low

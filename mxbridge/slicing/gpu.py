@@ -1,0 +1,59 @@
+"""How MXNet's GPU build takes memory from the driver."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+
+import mxnet as mx
+
+from .graph import Graph
+from .network import attribute, inputs_of
+
+#: The driver hands out memory, and reports it, in pages of this size.
+PAGE = 2 << 20
+
+
+def is_gpu(ctx: mx.Context) -> bool:
+    return bool(ctx.device_type == "gpu")
+
+
+def taken(size: int, ctx: mx.Context) -> int:
+    """What an array of ``size`` bytes takes. A GPU's pool rounds it up."""
+    if not is_gpu(ctx):
+        return size
+    unit = PAGE if size > PAGE else 4 << 10
+    if os.environ.get("MXNET_GPU_MEM_POOL_TYPE") == "Round":
+        linear = 1 << int(os.environ.get("MXNET_GPU_MEM_POOL_ROUND_LINEAR_CUTOFF", 24))
+        unit = min(max(1 << (size - 1).bit_length(), 4 << 10), linear)
+    return -(-size // unit) * unit
+
+
+def empty_pool(ctx: mx.Context) -> None:
+    """Finish all work, and give the driver what MXNet's pool keeps for arrays of the same size."""
+    if is_gpu(ctx):
+        mx.nd.zeros(1, ctx).wait_to_read()  # empty_cache() raises before the first allocation.
+    mx.nd.waitall()  # It also takes no lock.
+    # A worker reports its operation as done before it lets go of that operation's arrays.
+    time.sleep(0.002)
+    mx.nd.waitall()
+    if is_gpu(ctx):
+        ctx.empty_cache()
+
+
+def free_bytes(ctx: mx.Context) -> int:
+    return int(mx.context.gpu_memory_info(ctx.device_id)[0])
+
+
+def most_rows(graph: Graph) -> int:
+    """Two softmax kernels take at most 65,535 rows, or rows times tokens."""
+    most = 2**31
+    for node in graph.nodes:
+        if node["op"] in ("SoftmaxOutput", "softmax_cross_entropy") and not attribute(
+            node, "multi_output"
+        ):
+            shape = graph.shapes[inputs_of(node)[0]]
+            count = math.prod(shape[:-1]) if attribute(node, "preserve_shape") else shape[0]
+            most = min(most, max(1, 65535 * graph.rows // count))
+    return most

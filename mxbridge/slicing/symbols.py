@@ -1,0 +1,262 @@
+"""The symbol that one stage runs, for a number of rows."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+
+from . import totals
+from .layout import Layout
+from .mkldnn import with_plain_layouts
+from .network import (
+    Entry,
+    Node,
+    Shape,
+    attribute,
+    inputs_of,
+    takes_statistics,
+    variable,
+    with_attributes,
+)
+from .operators import COUNTED, FILLERS, SYNCHRONIZED
+from .recompute import mark
+from .rules import MEAN, SUM
+from .stages import Stage
+
+# The modes in which each operator keeps to its workspace attribute.
+_HONOURING = {"Convolution": ("off", "fastest"), "Deconvolution": ("limited_workspace",)}
+
+
+def gradient_name(entry: Entry) -> str:
+    return f"gradient{entry[0]}_{entry[1]}"
+
+
+class StageSymbol:
+    """Its outputs are the stage's ``writes``, and then the terms of each sum that it gathers.
+
+    An executor keeps arrays of its own for its outputs' gradients, which would add up over the
+    stages. So a stage that runs again takes each gradient as an input, and makes a loss of it.
+
+    :param rows: The rows that it runs on. Sums are over ``span`` rows, and mean losses ``scope``.
+    :param forward: Give the outputs.
+    :param backward: Give the gradients.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        stage: Stage,
+        rows: int,
+        span: int,
+        scope: int,
+        forward: bool,
+        backward: bool,
+    ) -> None:
+        self._layout, self._program, self._graph = layout, layout.program, layout.program.graph
+        self._stage, self._rows, self._span, self._scope = stage, rows, span, scope
+        self.forward, self.backward = forward, backward and bool(stage.backward)
+        #: The arrays that a step has to fill, by name. A gradient has its array's entry.
+        self.inputs = {self.name_of(entry): entry for entry in stage.reads}
+        self._nodes: list[Node] = []
+        self._made: dict[Entry, Entry] = {}
+        self._variables: dict[str, Entry] = {}
+        self._losses: list[Entry] = []
+        self.symbol = self._tuned(self._as_it_is() if layout.direct else self._cut_out())
+
+    def name_of(self, entry: Entry) -> str:
+        node = self._graph.nodes[entry[0]]
+        return str(node["name"]) if node["op"] == "null" else f"kept{entry[0]}_{entry[1]}"
+
+    def shape_of(self, entry: Entry) -> Shape:
+        return self._layout.shape_of(entry, self._rows, self._span)
+
+    def _as_it_is(self) -> mx.sym.Symbol:
+        network, edits = self._graph.network, self._program.edits(self._rows)
+        plain = not self._layout.workspace and not self._layout.alone
+        if plain and not edits and "LeakyReLU" not in network.operators:
+            return network.symbol
+        for number, node in enumerate(network.nodes):
+            node = edits.get(number, node)
+            inputs = [(self._made[source, 0][0], index) for source, index in inputs_of(node)]
+            self._made[number, 0] = self._mended(number, node, inputs)
+        outputs = [(self._made[source, 0][0], index) for source, index in network.outputs]
+        return network.symbol_of(self._nodes, outputs)
+
+    def _cut_out(self) -> mx.sym.Symbol:
+        stage, edits = self._stage, self._program.edits(self._rows)
+        for entry in stage.reads:
+            self._made[entry] = self._variable(self.name_of(entry), self._graph.nodes[entry[0]])
+        for number in stage.nodes:
+            self._copy(number, edits.get(number, self._graph.nodes[number]))
+        outputs = []
+        for entry in stage.writes if self.forward else ():
+            takes_own = stage.keeps and self.backward and entry in stage.pulled
+            made = self._source(entry)
+            outputs.append(made if takes_own else self._op("BlockGrad", made))
+        for number, entry in stage.gathers.items() if self.forward else ():
+            outputs += self._terms(number, self._source(entry))
+        if self.backward and not stage.keeps:
+            self._take_gradients()
+        return self._graph.network.symbol_of(self._nodes, outputs + self._losses * self.backward)
+
+    def _tuned(self, symbol: mx.sym.Symbol) -> mx.sym.Symbol:
+        recomputes = self._layout.recomputes and self.backward
+        if recomputes or not self._stage.keeps:
+            symbol = with_plain_layouts(symbol)
+        if not recomputes:
+            return symbol
+        shapes = {**self._graph.weights, **{n: self.shape_of(e) for n, e in self.inputs.items()}}
+        for number in self._program.totals:
+            shapes.update((n, s) for n, (s, _) in totals.arrays_of(self._graph, number).items())
+        return mark(symbol, {name: shapes[name] for name in symbol.list_inputs()})
+
+    def _mended(self, number: int, node: Node, inputs: list[Entry]) -> Entry:
+        """Add a node, with the changes that it needs in slices and out of them."""
+        layout, op = self._layout, node["op"]
+        if attribute(node, "act_type") == "prelu" and number in self._stage.backward:
+            return self._prelu(node, *inputs)
+        if op in _HONOURING and layout.workspace:
+            # cuDNN's algorithms, and so their needs, change with the rows in ways no trial shows.
+            modes, mode = _HONOURING[op], attribute(node, "cudnn_tune")
+            most = min(layout.workspace >> 20, attribute(node, "workspace", math.inf))
+            mode = mode if mode in modes else modes[0]
+            node = with_attributes(node, cudnn_tune=mode, workspace=most)
+        elif op == SYNCHRONIZED and layout.alone:
+            node = with_attributes(node, ndev=1, key=f"{attribute(node, 'key')} alone")
+        return self._add(node, *inputs)
+
+    def _copy(self, number: int, node: Node) -> None:
+        """Add one of the graph's nodes, in the form that is exact for a slice."""
+        trace, op = self._program.trace, node["op"]
+        if op == "null":
+            self._made[number, 0] = self._variable(node["name"], node)
+            return
+        inputs = [self._source(entry, number in trace.linear) for entry in inputs_of(node)]
+        if op in FILLERS:  # What MXNet would infer its shape from may be in another stage.
+            node = with_attributes(node, shape=self.shape_of((number, 0)))
+        elif op == "Dropout" and not self._stage.keeps:
+            node = with_attributes(node, cudnn_off=True)  # No seed reaches cuDNN's generator.
+        if number in self._program.totals and takes_statistics(node):
+            made = self._normalized(node, inputs[0], number, "gamma", "beta")
+        elif number in trace.losses and number in self._stage.backward:
+            made = self._loss(number, node, inputs, trace.losses[number])
+        else:
+            made = self._mended(number, node, inputs)
+        self._made[number, 0] = made
+
+    def _source(self, entry: Entry, as_term: bool = False) -> Entry:
+        """Where an array is in this symbol. ``as_term`` gives this slice's part of a total."""
+        trace = self._program.trace
+        if entry not in self._stage.reads:
+            return self._made[entry[0], 0][0], entry[1]
+        if as_term and trace.values[entry].kind == SUM:
+            return self._op("_mul_scalar", self._made[entry], scalar=self._rows / self._span)
+        return self._made[entry]
+
+    def _normalized(self, norm: Node, data: Entry, number: int, scale: str, shift: str) -> Entry:
+        names = [totals.name_of(number, each) for each in (scale, shift, "mean", "variance")]
+        fixed = self._batch_norm(norm, use_global_stats=True, fix_gamma=False)
+        return self._add(fixed, data, *map(self._variable, names))
+
+    def _batch_norm(self, norm: Node, **attributes: Any) -> Node:
+        own = {"eps": totals.epsilon(norm), "axis": attribute(norm, "axis", 1), **attributes}
+        return with_attributes({"op": "BatchNorm", "name": norm["name"]}, **own)
+
+    def _terms(self, number: int, data: Entry) -> list[Entry]:
+        """A slice's part of the sum that a later node needs."""
+        node = self._graph.nodes[number]
+        data = self._op("BlockGrad", data) if self.backward else data
+        if takes_statistics(node):
+            # Like stock's, this BatchNorm may reset a fixed gamma. Its other arrays are unused.
+            gamma = self._graph.nodes[node["inputs"][1][0]]["name"]
+            spare = [totals.name_of(number, each) for each in ("beta", "spare1", "spare2")]
+            fixed = attribute(node, "fix_gamma", True)
+            norm = self._batch_norm(node, output_mean_var=True, fix_gamma=fixed, cudnn_off=True)
+            norm["name"] += "_of_slice"
+            made = self._add(norm, data, *map(self._variable, [gamma, *spare]))[0]
+            return [self._op("BlockGrad", (made, index)) for index in (1, 2)]
+        if node["op"] == "MakeLoss":
+            valid = self._op("_greater_scalar", data, scalar=attribute(node, "valid_thresh", 0))
+        else:
+            ignored = attribute(node, "ignore_label", -1)
+            valid = self._op("_not_equal_scalar", data, scalar=ignored)
+        return [self._op("BlockGrad", self._op("sum", self._op("Cast", valid, dtype="float32")))]
+
+    def _loss(self, number: int, node: Node, inputs: list[Entry], kind: str) -> Entry:
+        """The loss's output. Its gradient becomes that of the whole scope's loss."""
+        by_hand, weight = node["op"] in ("MakeLoss", "make_loss"), self._rows / self._scope
+        scale, shape = attribute(node, "grad_scale", 1), self.shape_of((number, 0))
+        has_rows = self._program.trace.values[number, 0].rows
+        if kind == COUNTED:
+            node = with_attributes(node, normalization="null", grad_scale=1)
+            scaled = self._op(
+                "broadcast_mul", inputs[0], self._variable(totals.name_of(number, "scale"))
+            )
+            if by_hand:
+                self._losses.append(self._add(node, scaled))
+                return self._op("BlockGrad", inputs[0])
+            # No operator scales a gradient by an array. This term is too small to change a bit of
+            # the scores, and its gradient is as many times larger.
+            scaled = self._op("_contrib_gradientmultiplier", scaled, scalar=1 / totals.TINY)
+            inputs[0] = self._op("elemwise_add", self._op("BlockGrad", inputs[0]), scaled)
+        elif kind == MEAN and has_rows and attribute(node, "normalization") == "batch":
+            over = shape[:-1] if by_hand or attribute(node, "preserve_shape") else shape[:1]
+            divisor = np.float32(math.prod(over) / weight)
+            node = with_attributes(
+                node, normalization="null", grad_scale=np.float32(scale) / divisor
+            )
+        elif kind == MEAN and by_hand:
+            self._losses.append(self._add(node, self._op("_mul_scalar", inputs[0], scalar=weight)))
+            return self._op("BlockGrad", inputs[0])
+        elif kind == MEAN:
+            node = with_attributes(node, grad_scale=scale * weight)
+        made = self._add(node, *inputs)
+        self._losses.append(self._op("BlockGrad", made))
+        return made
+
+    def _prelu(self, node: Node, data: Entry, slope: Entry) -> Entry:
+        """In an executor, MXNet's own overwrites the gradient that the slope has yet to read."""
+        axes = len(self._graph.shapes[inputs_of(node)[0]])
+        slope = self._op("Reshape", slope, shape=(1, -1, *[1] * (axes - 2))[-axes:])
+        above = self._op("relu", data)
+        below = self._op("broadcast_mul", self._op("elemwise_sub", data, above), slope)
+        return self._add({"op": "elemwise_add", "name": node["name"]}, above, below)
+
+    def _take_gradients(self) -> None:
+        stage, pulls = self._stage, {}
+        for entry in stage.pulled:
+            self.inputs[gradient_name(entry)] = entry
+            pulls[entry] = self._variable(gradient_name(entry))
+        for number, entry in stage.gathers.items():
+            norm = self._graph.nodes[number]
+            if takes_statistics(norm) and entry[0] in stage.backward:
+                data = self._op("BlockGrad", self._source(entry))
+                named = {**norm, "name": norm["name"] + "_gradient"}
+                pull = self._op(
+                    "BlockGrad", self._normalized(named, data, number, "slope", "offset")
+                )
+                pulls[entry] = (
+                    self._op("elemwise_add", pulls[entry], pull) if entry in pulls else pull
+                )
+        for entry, pull in pulls.items():
+            product = self._op("elemwise_mul", self._source(entry), pull)
+            self._losses.append(self._op("make_loss", product))
+
+    def _variable(self, name: str, like: Node | None = None) -> Entry:
+        if name not in self._variables:
+            attrs = like.get("attrs", {}) if like and like["op"] == "null" else {}
+            # A declared shape may be that of the whole batch.
+            attrs = {key: text for key, text in attrs.items() if key != "__shape__"}
+            self._variables[name] = self._add({**variable(name), "attrs": attrs})
+        return self._variables[name]
+
+    def _op(self, op: str, *inputs: Entry, **attributes: Any) -> Entry:
+        node = {"op": op, "name": f"stage{op}{len(self._nodes)}"}
+        return self._add(with_attributes(node, **attributes), *inputs)
+
+    def _add(self, node: Node, *inputs: Entry) -> Entry:
+        self._nodes.append({**node, "inputs": [[*entry, 0] for entry in inputs]})
+        return len(self._nodes) - 1, 0
