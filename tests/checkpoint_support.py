@@ -44,6 +44,24 @@ class Generated(mx.io.DataIter):
             yield mx.io.DataBatch([mx.nd.array(self.x[rows])], [mx.nd.array(self.y[rows])], 0)
 
 
+class Indexed(Generated):
+    """Each reset shuffles the order that it had, and counts an epoch that changes the data."""
+
+    def __init__(self, x, y):
+        super().__init__(x, y)
+        self.index, self.epoch = np.arange(len(x)), 0
+        self.reset()
+
+    def reset(self):
+        np.random.shuffle(self.index)
+        self.epoch += 1
+
+    def __iter__(self):
+        for rows in self.index[: len(self.x) // SIZE * SIZE].reshape(-1, SIZE):
+            x = self.x[rows] / self.epoch
+            yield mx.io.DataBatch([mx.nd.array(x)], [mx.nd.array(self.y[rows])], 0)
+
+
 def sampled(x, y, **options):
     sampler = mxbridge.EpochSampler(len(x), SIZE, shuffle=True)
     return DataLoader(ArrayDataset(x, y).transform_first(noisy), batch_sampler=sampler, **options)
@@ -52,6 +70,7 @@ def sampled(x, y, **options):
 SOURCES = {
     "array_iter": lambda x, y: mx.io.NDArrayIter(x, y, SIZE, shuffle=True),
     "users_iter": Generated,
+    "indexed": Indexed,
     "loader": lambda x, y: DataLoader(ArrayDataset(x, y).transform_first(noisy), SIZE, True),
     "workers": lambda x, y: DataLoader(
         ArrayDataset(x, y).transform_first(noisy), SIZE, True, num_workers=2

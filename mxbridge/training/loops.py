@@ -23,9 +23,9 @@ from mxnet.ndarray import NDArray
 from ..batch import arrays
 from ..batch.casting import to_ndarray
 from ..sources.base import taken_over
-from .checkpoint.saver import Saver, check_arguments
+from ..sources.inspection import shadowed
+from .checkpoint.saver import Saver, folder_for_fit
 from .sources import Fields, Inputs, OpenSource
-from .state import ModuleState
 from .stock import in_legacy_mode, joining_axis
 
 Callbacks = Union[Callable[..., Any], Sequence[Callable[..., Any]], None]
@@ -44,18 +44,12 @@ class Loops(BaseModule):
     #: batch has none of its own.
     _declared: Fields | None = None
     #: The sources that ``fit`` keeps open, with their workers and their places.
-    _open_sources: Sequence[OpenSource] = ()
-
-    def _inputs(self) -> Inputs:
-        raise NotImplementedError
-
-    def _real_outputs(self, pad: int) -> list[Output]:
-        """The outputs of the last batch, which reported ``pad``."""
-        raise NotImplementedError
-
-    def _result_context(self, size: int) -> mx.Context:
-        """Where predictions of ``size`` bytes belong."""
-        raise NotImplementedError
+    _open_sources: Any = ()
+    _inputs: Callable[[], Inputs]
+    #: The outputs of the last batch, given the ``pad`` that the batch reported.
+    _real_outputs: Callable[[int], list[Output]]
+    #: Where predictions of so many bytes belong.
+    _result_context: Callable[[int], mx.Context]
 
     def fit(
         self,
@@ -92,19 +86,18 @@ class Loops(BaseModule):
         :param checkpoint_every: Also save after every so many batches.
         """
         assert num_epoch is not None, "please specify number of epochs"
-        check_arguments(checkpoint, checkpoint_every)
         if eval_metric is None:
             eval_metric = "acc" if self._inputs().labels else "loss"
         validation_metric = eval_metric if validation_metric is None else validation_metric
         eval_metric = mx.metric.create(eval_metric)
 
         with contextlib.ExitStack() as stack:
-            stack.callback(setattr, self, "_open_sources", self._open_sources)
-            self._open_sources = []
+            folder = stack.enter_context(folder_for_fit(checkpoint, checkpoint_every))
+            stack.enter_context(shadowed(self, _open_sources=[]))
             for source in [train_data] if eval_data is None else [train_data, eval_data]:
                 self._open_sources.append(stack.enter_context(self._opened(source)))
             train = self._open_sources[0]
-            stack.enter_context(self._declaring(train.fields))
+            stack.enter_context(shadowed(self, _declared=train.fields))
 
             self.bind(**train.shapes_to_bind(), for_training=True, force_rebind=force_rebind)
             if monitor is not None:
@@ -120,18 +113,14 @@ class Loops(BaseModule):
                 kvstore=kvstore, optimizer=optimizer, optimizer_params=optimizer_params
             )
             train.rewind()
-            saver = None
-            if checkpoint is not None:
-                saver = Saver(ModuleState(self), train, eval_metric, checkpoint, checkpoint_every)
+            if saver := folder and Saver(self, train, eval_metric, folder, checkpoint_every):
                 begin_epoch = stack.enter_context(saver).start(begin_epoch, num_epoch)
 
             for epoch in range(begin_epoch, num_epoch):
                 tic = time.time()
                 eval_metric.reset()
-                nbatch, data_iter = saver.rest_of_pass() if saver else (0, iter(train.batches))
-                next_data_batch, eval_name_vals = next(data_iter, None), None
-                if next_data_batch is None and not nbatch:
-                    raise ValueError(f"train_data has no batch for epoch {epoch}.")
+                nbatch, next_data_batch, data_iter = (saver or train).start_pass()
+                eval_name_vals = None
                 while next_data_batch is not None:
                     data_batch = next_data_batch
                     if monitor is not None:
@@ -245,9 +234,9 @@ class Loops(BaseModule):
         """Yields each batch with its number, after its prediction pass."""
         assert self.binded and self.params_initialized
         with self._opened(data, labelled, reset) as source:
-            fields = source.fields
+            declared = source.fields
             for number, batch in enumerate(source.first_batches(count, reset)):
-                with self._declaring(fields):
+                with shadowed(self, _declared=declared):
                     self.prepare(batch, sparse_row_id_fn=row_ids)
                     self.forward(batch, is_train=False)
                 yield number, batch
@@ -282,14 +271,6 @@ class Loops(BaseModule):
                     raise taken_over(type(source).__name__)
                 return contextlib.nullcontext(opened)
         return contextlib.closing(OpenSource(source, self, self._inputs(), labelled, reset))
-
-    @contextlib.contextmanager
-    def _declaring(self, fields: Fields) -> Iterator[None]:
-        outer, self._declared = self._declared, fields
-        try:
-            yield
-        finally:
-            self._declared = outer
 
 
 def _call(callbacks: Callbacks, *arguments: Any) -> None:

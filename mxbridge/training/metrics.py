@@ -4,47 +4,36 @@ from __future__ import annotations
 
 import numbers
 import weakref
-from typing import Any, Iterator, Mapping
+from typing import Any, Mapping
 
 from mxnet import metric as stock
 from mxnet.ndarray import NDArray
 
-_COUNTERS = [("sum_metric", "num_inst"), ("global_sum_metric", "global_num_inst")]
+Arrays = Mapping[str, NDArray]
+_COUNTERS = "sum_metric", "num_inst", "global_sum_metric", "global_num_inst"
 #: For users' metrics: whether they count updates, as seen on batches whose rows were more.
 _SEEN: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
-def update(
-    metric: Any,
-    labels: Mapping[str, NDArray],
-    outputs: Mapping[str, NDArray],
-    rows: int,
-    weight: float,
-) -> None:
+def update(metric: Any, labels: Arrays, outputs: Arrays, rows: int, weight: float) -> None:
     """``weight`` is these rows' fraction of the usual number in one update."""
-    watched = [each for each in _leaves(metric) if _is_users(each)]
-    weighed = [*watched, *filter(_averages_batches, _leaves(metric))] if weight != 1 else watched
-    before = [
-        [getattr(each, name, None) for pair in _COUNTERS for name in pair] for each in weighed
-    ]
+    leaves = [m for m in _leaves(metric) if _is_users(m) or (weight != 1 and _averages_batches(m))]
+    before = [{name: getattr(each, name, None) for name in _COUNTERS} for each in leaves]
     metric.update_dict(labels, outputs)
-    for each, old in zip(weighed, before):
-        if not isinstance(old[1], numbers.Real):
-            continue
-        if _is_users(each) and rows > (most := max(len(labels), len(outputs))):
-            _SEEN[each] = _SEEN.get(each, True) and each.num_inst - old[1] in (1, len(labels), most)
+    for each, old in zip(leaves, before):
+        old = {name: was for name, was in old.items() if isinstance(was, numbers.Real)}
+        most = max(len(labels), len(outputs))
+        if "num_inst" in old and _is_users(each) and rows > most:
+            added = each.num_inst - old["num_inst"]
+            _SEEN[each] = _SEEN.get(each, True) and added in (1, len(labels), most)
         if weight != 1 and (not _is_users(each) or _SEEN.get(each)):
-            for name, was in zip((name for pair in _COUNTERS for name in pair), old):
-                if name in vars(each) and isinstance(was, numbers.Real):
-                    setattr(each, name, was + (getattr(each, name) - was) * weight)
+            for name in old.keys() & vars(each).keys():
+                setattr(each, name, old[name] + (getattr(each, name) - old[name]) * weight)
 
 
-def _leaves(metric: Any) -> Iterator[Any]:
-    if isinstance(metric, stock.CompositeEvalMetric):
-        for child in metric.metrics:
-            yield from _leaves(child)
-    else:
-        yield metric
+def _leaves(metric: Any) -> list[Any]:
+    composite = isinstance(metric, stock.CompositeEvalMetric)
+    return [leaf for child in metric.metrics for leaf in _leaves(child)] if composite else [metric]
 
 
 def _is_users(metric: Any) -> bool:
@@ -53,8 +42,6 @@ def _is_users(metric: Any) -> bool:
 
 
 def _averages_batches(metric: Any) -> bool:
-    if _is_users(metric):
-        return False
     if isinstance(metric, (stock.F1, stock.MCC, stock.PearsonCorrelation)):
         return getattr(metric, "average", getattr(metric, "_average", "macro")) == "macro"
     return isinstance(metric, (stock.MAE, stock.MSE, stock.RMSE))

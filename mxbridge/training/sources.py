@@ -14,9 +14,11 @@ from ..adapters.data_iter import DataLoaderIter
 from ..batch.host import TYPE_CODES
 from ..sources.data_batch import descriptors, pad_is_reliable
 from ..sources.data_iter import refuse_mispaired_labels
-from ..sources.inspection import acts_as_data_iter, at_start, rolls_over
+from ..sources.inspection import acts_as_data_iter, at_start, cursor_of, notes_on, rolls_over
 from ..stream.naming import IfPresent
 from . import stock
+
+_LEFT = "score or predict has left the iterator in mid-pass"
 
 
 class Inputs(NamedTuple):
@@ -65,7 +67,7 @@ class OpenSource:
         #: The loops call the user's own iterator, which is no adapter.
         self.is_direct = not self._adapts and not isinstance(source, DataLoaderIter)
         #: ``fit`` has more of this epoch to read.
-        self.in_mid_pass = False
+        self.in_mid_pass, self._notes = False, notes_on(source)
         refuse_mispaired_labels(source)
 
     @functools.cached_property
@@ -83,6 +85,18 @@ class OpenSource:
         data, labels = self.fields.names
         return DataLoaderIter(self.source, data, IfPresent(labels), None, last_batch="keep")
 
+    @property
+    def stream(self) -> Any:
+        """The adapter's stream, which has its position, or None for a direct iterator."""
+        return None if self.is_direct else self.batches._stream
+
+    @property
+    def innermost(self) -> Any:
+        """The source, or what the source wraps if the user has made it an adapter."""
+        held = vars(self.stream.pipeline.source) if isinstance(self.source, DataLoaderIter) else {}
+        names = "_outer", "_iterator", "_loader", "_iterable"
+        return next((held[name] for name in names if name in held), self.source)
+
     def shapes_to_bind(self) -> dict[str, Any]:
         """The arguments of ``bind``: those of the fields that the module takes."""
         (symbol, data, labels), fields = self._inputs, [*self.fields.data, *self.fields.labels]
@@ -97,6 +111,7 @@ class OpenSource:
     def first_batches(self, count: int | None, reset: bool) -> Iterator[DataBatch]:
         if reset:
             self.batches.reset()
+        self._notes[_LEFT] = True
         for number, batch in enumerate(self.batches):
             if number == count:
                 return
@@ -104,12 +119,22 @@ class OpenSource:
             # Stock reads one batch too many, which an iterator that is to go on would lose.
             if number + 1 == count and not (reset and self.is_direct):
                 return
+        self._notes[_LEFT] = False
 
     def rewind(self) -> None:
-        """Stock's ``fit`` starts wherever a ``score`` has left the iterator."""
+        """Stock's ``fit`` would go on where a ``score`` has stopped, and so miss rows."""
         # A needless reset would draw another shuffle than stock's. An adapter makes none.
-        if not at_start(self.batches):
+        known = not self.is_direct or cursor_of(self.source) is not None
+        if (self._notes.pop(_LEFT, False) or known) and not at_start(self.batches):
             self.batches.reset()
+
+    def start_pass(self) -> tuple[int, DataBatch, Iterator[DataBatch]]:
+        """The first batch's number, that batch and the rest. Stock fails on a spent iterator."""
+        if (first := next(batches := iter(self.batches), None)) is None:
+            self.batches.reset()
+            if (first := next(batches := iter(self.batches), None)) is None:
+                raise ValueError("train_data has no batch, even after reset().")
+        return 0, first, batches
 
     def leave_reset(self) -> None:
         """As stock's ``fit`` leaves its iterator."""

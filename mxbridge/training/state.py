@@ -1,14 +1,12 @@
 """What a module has learnt, as checkpoints take it and give it back.
 
-Besides the two hooks of :class:`Resumable`, this file reads only attributes that stock's Module
-and its executor group have.
+Besides the hooks ``_settings`` and ``_slice_sizes``, this file reads only stock's attributes.
 """
 
 from __future__ import annotations
 
-import logging
 import pickle
-from typing import Any, Mapping, Protocol
+from typing import Any, Callable, Mapping
 
 import mxnet as mx
 from mxnet.ndarray import NDArray
@@ -29,42 +27,24 @@ class DefaultScope(str):
 DEFAULT_SCOPE = DefaultScope("device")
 
 
-class Resumable(Protocol):
-    logger: logging.Logger
-    #: The slice sizes that trials have led to, as any value that JSON can hold. A module that is
-    #: given sizes from under other limits ignores them.
-    _slice_sizes: Any
-
-    def _settings(self) -> dict[str, Any]:
-        """The keywords that mxbridge adds, by name, with their values as given."""
-
-    def set_params(self, arg_params: Any, aux_params: Any) -> None: ...
-
-
 class ModuleState:
     """A view of a Module or a BucketingModule that has its optimizer."""
 
-    def __init__(self, module: Resumable) -> None:
-        self.module = module
+    def __init__(self, module: mx.mod.BaseModule) -> None:
+        self.module, buckets = module, isinstance(module, stock.BucketingModule)
+        #: The Module with all the weights: the module itself, or its default bucket's.
+        self._holder = holder = module._buckets[module._default_bucket_key] if buckets else module
+        self.symbol, self.kvstore, self.device = holder.symbol, holder._kvstore, holder._context[0]
+        self.is_horovods = kind_of(holder._optimizer, "horovod", "DistributedOptimizer")
 
     @property
-    def _holder(self) -> mx.mod.Module:
-        """The Module with all the weights: the module itself, or its default bucket's."""
-        module: Any = self.module
-        buckets = isinstance(module, stock.BucketingModule)
-        return module._buckets[module._default_bucket_key] if buckets else module
+    def slice_sizes(self) -> Any:
+        """What trials have led to. A module ignores sizes from under other limits."""
+        return self.module._slice_sizes
 
-    @property
-    def symbol(self) -> mx.sym.Symbol:
-        return self._holder.symbol
-
-    @property
-    def kvstore(self) -> mx.kv.KVStore | None:
-        return self._holder._kvstore
-
-    @property
-    def is_horovods(self) -> bool:
-        return kind_of(self._holder._optimizer, "horovod", "DistributedOptimizer")
+    @slice_sizes.setter
+    def slice_sizes(self, sizes: Any) -> None:
+        self.module._slice_sizes = sizes
 
     @property
     def optimizer(self) -> Optimizer:
@@ -130,13 +110,15 @@ class ModuleState:
         totals = {k: v for k, v in vars(optimizer).items() if k in ("num_update", "m_schedule")}
         return _COUNTS + pickle.dumps((by_index, totals), 4)
 
-    def set_update_counts(self, states_file: bytes) -> None:
+    def set_update_counts(
+        self, states_file: bytes, loads: Callable[..., Any] = pickle.loads, rekeyed: Any = dict
+    ) -> None:
         """A file of stock's has no counts, and leaves the optimizer as it is."""
         if (start := states_file.rfind(_COUNTS)) < 0:
             return
-        by_index, totals = pickle.loads(states_file[start + len(_COUNTS) :])
+        by_index, totals = loads(states_file[start + len(_COUNTS) :])
         optimizer, devices = self.optimizer, {0, *(c.device_id for c in self._holder._context)}
-        optimizer._all_index_update_counts = {device: dict(by_index) for device in devices}
+        optimizer._all_index_update_counts = {device: rekeyed(by_index) for device in devices}
         optimizer._set_current_context(0)
         vars(optimizer).update({k: v for k, v in totals.items() if k in vars(optimizer)})
 

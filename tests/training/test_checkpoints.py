@@ -16,6 +16,7 @@ import pytest
 from checkpoint_support import (
     SOURCES,
     Crash,
+    Generated,
     at,
     bits,
     contents,
@@ -25,17 +26,14 @@ from checkpoint_support import (
     seed_all,
     terminate,
 )
-from device_support import S, loader, mx, table
+from device_support import S, classifier, loader, mx, table
+from distributed_job import assert_same_weights
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from image_support import encode, noise, write_images
 
 import mxbridge
-
-pytestmark = [
-    pytest.mark.filterwarnings("ignore:BatchNorm takes"),
-    pytest.mark.filterwarnings("error:.*reproduce the order"),
-]
+from mxbridge.training.checkpoint import saver
 
 
 @pytest.fixture(autouse=True)
@@ -102,13 +100,24 @@ def test_resuming_trains_nothing_twice(tmp_path, monkeypatch):
 
 
 def test_slices_keep_their_sizes_when_new_trials_would_choose_others(tmp_path, monkeypatch):
-    options = {"module": {"memory_limit": "64MiB"}, "num_epoch": 1}
+    def job(name, watch=None, devices=1):
+        options = {"module": {"memory_limit": "64MiB", "micro_batch": 6}, "num_epoch": 1}
+        return run(tmp_path / name, devices=devices, rows=40, watch=watch, **options)[0]
+
     with monkeypatch.context() as patch:
-        patch.setattr("mxbridge.memory.slicer.sizes_for", lambda *_: [4])
-        unbroken = run(tmp_path / "a", **options)[0]
+        patch.setattr("mxbridge.memory.search.Search._size", lambda *_: 3)
+        unbroken = job("a")
         with pytest.raises(Crash):
-            run(tmp_path / "b", watch=at(0, 1, terminate), **options)
-    assert run(tmp_path / "b", **options)[0] == unbroken != run(tmp_path / "c", **options)[0]
+            job("b", at(0, 1, terminate))
+    assert job("b") == unbroken != job("c")
+
+
+def test_a_job_in_slices_goes_on_on_more_devices(tmp_path):
+    options = {"module": {"memory_limit": "64MiB", "micro_batch": 2}, "symbol": classifier()}
+    run(tmp_path / "a", rows=16, num_epoch=1, **options)
+    resumed = run(tmp_path / "a", rows=16, devices=2, **options)[0]
+    unbroken = run(tmp_path / "b", rows=16, symbol=classifier())[0]
+    assert_same_weights({"weights": resumed}, {"weights": unbroken})
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "nadam"])
@@ -200,10 +209,12 @@ def test_one_fit_for_each_epoch_resumes_too(tmp_path):
         for epoch in range(4):
             options = {"begin_epoch": epoch, "num_epoch": epoch + 1, "batch_end_callback": watch}
             module.fit(data, optimizer="adam", checkpoint=folder, **options)
+            module._optimizer.lr /= 2
         return bits(module)
 
-    with pytest.raises(Crash):
-        job(tmp_path / "a", at(2, 0, terminate))
+    for stop in (2, 0, crash), (2, 0, terminate):
+        with pytest.raises(Crash):
+            job(tmp_path / "a", at(*stop))
     assert resumed_at((2, 2), job, tmp_path / "a") == job(tmp_path / "b")
 
 
@@ -213,16 +224,118 @@ def test_checkpoints_change_nothing_in_a_job_that_draws_nothing_from_mxnet(tmp_p
     assert run(tmp_path, **options) == run(None, checkpoint_every=None, **options)
 
 
-@pytest.mark.parametrize("stop", [(1, 3, crash), (1, 0, crash)])
-def test_an_order_that_cant_be_repeated_gets_a_warning(tmp_path, stop):
+def sparse_rows(x, y):
+    return mx.io.NDArrayIter(mx.nd.array(x).tostype("csr"), y, 8, True, "discard")
+
+
+def sentences(x, y):
+    words = [[number + 1, 1, 2, 3] for number in range(len(x))]
+    return mx.rnn.BucketSentenceIter(words, 8, [4], invalid_label=0)
+
+
+@pytest.mark.parametrize("stop", [(0, 4), (2, 4)])
+@pytest.mark.parametrize(
+    "source", ["array_iter", "indexed", "adapter", "prefetching", "loader", sparse_rows, sentences]
+)
+def test_an_unseeded_job_goes_on_in_the_order_that_it_had(tmp_path, source, stop):
+    def job(folder, seed, watch=None):
+        def note(param):
+            rows[param[:2]] = param.locals["data_batch"].data[0].asnumpy().tolist()
+
+        rows, scores = {}, S.FullyConnected(S.var("data"), num_hidden=1, name="fc")
+        net = S.make_loss(scores + S.var("softmax_label").reshape((0, -1)).sum(1, keepdims=True))
+        seed_all(seed)
+        data, callbacks = SOURCES.get(source, source)(*table(43)), [note, watch or len]
+        options = {"checkpoint": folder, "checkpoint_every": 4, "batch_end_callback": callbacks}
+        mxbridge.Module(net).fit(data, eval_metric="loss", num_epoch=3, **options)
+        return rows
+
     with pytest.raises(Crash):
-        run(tmp_path, watch=at(*stop))
-    with pytest.warns(UserWarning, match="NDArrayIter can't reproduce the order"):
-        assert run(tmp_path, seed=2)[1][-1][:2] == [2, 5]
+        job(tmp_path / "a", 1, at(*stop, crash))
+    resumed, unbroken = job(tmp_path / "a", 2), job(tmp_path / "b", 1)
+    assert min(resumed)[1] > 0
+    assert resumed == {place: unbroken[place] for place in unbroken if place >= min(resumed)}
+
+
+class Unrepeatable(Generated):
+    def __iter__(self):
+        self.random = np.random.RandomState()
+        return super().__iter__()
+
+
+@pytest.mark.parametrize("wrap", [lambda data: data, mxbridge.DataLoaderIter])
+def test_a_pass_whose_order_is_lost_starts_again_from_the_saved_weights(tmp_path, wrap, caplog):
+    def job(watch):
+        return run(tmp_path, lambda x, y: wrap(Unrepeatable(x, y)), watch=watch, num_epoch=2)[1]
+
+    with pytest.raises(Crash):
+        job(at(1, 3, crash))
+    updates = []
+    with caplog.at_level("INFO"):
+        seen = job(lambda param: updates.append(param.locals["self"]._optimizer.num_update))
+    assert [each[:2] for each in seen] == [[1, number] for number in range(5)]
+    assert updates == [9, 10, 11, 12, 13] and "the pass restarts" in caplog.text
+
+
+@pytest.mark.parametrize("on_kvstore", ["0", "1"])
+@pytest.mark.parametrize("before, after", [(2, 1), (1, 3), (3, 2)])
+def test_a_job_goes_on_on_other_devices(tmp_path, monkeypatch, caplog, on_kvstore, before, after):
+    monkeypatch.setenv("MXNET_UPDATE_ON_KVSTORE", on_kvstore)
+    with pytest.raises(Crash):
+        run(tmp_path / "a", devices=before, symbol=classifier(), watch=at(1, 3, crash))
+    with caplog.at_level("INFO"):
+        resumed = run(tmp_path / "a", devices=after, symbol=classifier(), module={"micro_batch": 2})
+    assert f"devices is {after} here and {before} in" in caplog.text
+    assert "micro_batch is 2 here and None in" in caplog.text
+    unbroken = run(tmp_path / "b", devices=before, symbol=classifier())
+    assert_same_weights({"weights": resumed[0]}, {"weights": unbroken[0]})
+
+
+def test_a_schedule_may_follow_the_number_of_epochs(tmp_path):
+    def job(epochs, planned):
+        def note(param):
+            optimizer = param.locals["self"]._optimizer
+            rates[optimizer.num_update] = optimizer.learning_rate
+
+        rates, schedule = {}, mx.lr_scheduler.CosineScheduler(6 * planned, 0.1)
+        settings = {"learning_rate": 0.1, "lr_scheduler": schedule}
+        run(tmp_path, watch=note, num_epoch=epochs, optimizer_params=settings)
+        return rates
+
+    job(1, 1)
+    with pytest.raises(ValueError, match="max_update is 12 here and 6"):
+        job(1, 2)
+    expected = {step: 0.05 * (1 + np.cos(np.pi * step / 12)) for step in range(7, 13)}
+    assert job(2, 2) == pytest.approx(expected)
+
+
+def test_the_launchers_folder_serves_each_fit_of_a_script(tmp_path, monkeypatch):
+    monkeypatch.setattr(saver, "_FOLDERS", [])
+
+    def script(folder, watch=None):
+        def inner(*_):
+            mxbridge.Module(classifier()).fit([table(8)], num_epoch=1)
+
+        saver.save_every_fit(str(folder))
+        seed_all()
+        module, data, found = mxbridge.Module(network()), SOURCES["array_iter"](*table(20)), []
+        module.fit(data, optimizer="adam", num_epoch=2, epoch_end_callback=inner)
+        found.append(bits(module))
+        module._optimizer.lr /= 2
+        module.fit(data, num_epoch=2, batch_end_callback=watch)
+        found.append(bits(module))
+        module = mxbridge.Module(classifier())
+        module.fit(data, num_epoch=1)
+        return [*found, bits(module)]
+
+    for stop in (0, 0, crash), (1, 0, terminate):
+        with pytest.raises(Crash):
+            script(tmp_path / "a", at(*stop))
+    assert resumed_at((1, 2), script, tmp_path / "a") == script(tmp_path / "b")
+    assert sorted(path.name for path in (tmp_path / "a").iterdir()) == ["fit-1", "fit-2", "fit-3"]
 
 
 def test_a_long_record_file_resumes_exactly_unless_mxnet_shuffles_it(tmp_path):
-    # A file of a few batches is read to its end in each earlier epoch, which would hide this.
     path = write_images(tmp_path, [encode(noise(8, 8, n)) for n in range(61)], np.arange(61) % 3)
 
     def options(shuffle):
@@ -236,8 +349,8 @@ def test_a_long_record_file_resumes_exactly_unless_mxnet_shuffles_it(tmp_path):
     check_resumes(tmp_path, [(1, 12, crash)], **options(False))
     with pytest.raises(Crash):
         run(tmp_path / "shuffled", watch=at(1, 12, crash), **options(True))
-    with pytest.warns(UserWarning, match="can't reproduce the order"):
-        assert run(tmp_path / "shuffled", **options(True))[1][0][:2] == [1, 9]
+    seen = run(tmp_path / "shuffled", **options(True))[1]
+    assert [each[:2] for each in seen] == [[1, number] for number in range(31)]
 
 
 def test_a_bucketing_module_resumes(tmp_path):
@@ -402,7 +515,7 @@ def test_kills_in_mid_write_lose_nothing_and_a_live_job_keeps_others_out(tmp_pat
                 with pytest.raises(RuntimeError, match=f"still running .process {job.pid} "):
                     run(folder, **options)
                 job.send_signal(signal.SIGCONT)
-                while not (folder / "checkpoint-unfinished").exists():
+                while not (folder / ".mxbridge-unfinished").exists():
                     assert job.poll() is None
                 time.sleep(delay)
             finally:

@@ -57,8 +57,6 @@ def assert_as_stock(program, count, **keywords):
 def assert_same_outcome(our_outcome, their_outcome):
     (found, calls), (expected, their_calls) = our_outcome, their_outcome
     assert_alike(found, expected)
-    if "train.iter" in calls:
-        assert calls.pop(calls.index("train.iter") - 1) == "train.reset"
     assert calls == their_calls
 
 
@@ -161,9 +159,39 @@ def test_a_shuffled_iterator_draws_stocks_orders():
     assert_as_stock(program, 2)
 
 
-def test_fit_starts_again_after_a_score_and_refuses_one_in_mid_epoch():
+@pytest.mark.parametrize("scored_first", [False, True])
+def test_a_users_iterator_that_shuffles_in_reset_draws_stocks_orders(scored_first):
+    class Shuffling(Logged):
+        def reset(self):
+            super().reset()
+            order = np.random.permutation(len(self.x))
+            self.x, self.y = self.x[order], self.y[order]
+
+    def program(mod, ctx, calls):
+        module, data = mod.Module(classifier(), context=ctx), Shuffling("train", calls)
+        if scored_first:
+            scorer = mod.Module(classifier())
+            train(scorer, Logged("other", []))
+            scorer.score(data, "acc")
+            data.reset()
+        return train(module, data)
+
+    assert_as_stock(program, 1)
+
+
+def test_checkpoints_add_no_reset_and_no_read(tmp_path):
+    def calls_of(kind, **options):
+        calls = []
+        train(kind(classifier()), Logged("train", calls), eval_data=Logged("val", calls), **options)
+        return calls
+
+    assert calls_of(mxbridge.Module, checkpoint=tmp_path, checkpoint_every=2) == calls_of(STOCK[0])
+
+
+@pytest.mark.parametrize("scored", [1, None])
+def test_fit_starts_again_after_a_score_and_refuses_one_in_mid_epoch(scored):
     module, source, steps = fit(classifier(), [table(8)], None), Logged("train", []), []
-    module.score(source, "acc", num_batch=1)
+    module.score(source, "acc", num_batch=scored)
     module.fit(source, num_epoch=1, batch_end_callback=steps.append)
     assert len(steps) == 3
     with pytest.raises(RuntimeError, match="read by something else"):

@@ -72,7 +72,7 @@ def test_fit_shows_stocks_arguments_and_its_own():
 
 def test_a_source_without_batches_is_named():
     empty = mx.io.ResizeIter(mx.io.NDArrayIter(*table(8), 4), 0)
-    with pytest.raises(ValueError, match="no batch for epoch 0"):
+    with pytest.raises(ValueError, match="no batch, even after reset"):
         fit(classifier(), empty, None)
 
 

@@ -1,21 +1,46 @@
-"""A folder of checkpoints, each of which is whole or absent."""
+"""Checkpoints on the disk: each is whole or absent, and reading one runs no code that it names."""
 
 from __future__ import annotations
 
+import contextlib
+import copy
+import errno
+import functools
+import io
 import json
 import os
+import pickle
 import re
 import shutil
+import struct
 import warnings
+import weakref
 import zlib
+from collections import Counter, OrderedDict, defaultdict, deque
 from pathlib import Path
-from typing import Any, Callable, Mapping, NamedTuple
+from typing import IO, Any, Callable, Mapping, NamedTuple
 
-VERSION = 1
-_SUMMARY, _CHECKSUMS, _UNFINISHED = "checkpoint.json", "checksums.json", "checkpoint-unfinished"
-_NAME = re.compile(r"checkpoint-(\d+)")
-#: The folders that this process has locked. A POSIX lock keeps out only other processes.
-_LOCKED: set[Path] = set()
+import mxnet as mx
+import numpy as np
+from mxnet.ndarray import NDArray, sparse
+
+VERSION = 2
+SYMBOL, WEIGHTS, STATES = "model-symbol.json", "model-0000.params", "model-0000.states"
+WORKERS, _CHECKSUMS, _SUMMARY = "workers.pickle", "checksums.json", "checkpoint.json"
+#: In the order of deletion. The summary shows whose a checkpoint is, so the summary goes last.
+_FILES = _CHECKSUMS, SYMBOL, WEIGHTS, STATES, WORKERS, _SUMMARY
+_LOCK, _UNFINISHED = ".mxbridge-lock", ".mxbridge-unfinished"
+#: A forked child closes these. A loader's worker may outlive a kill, and would keep the lock.
+_LOCKS: weakref.WeakSet[IO[str]] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: [lock.close() for lock in _LOCKS])
+
+_SCALARS = (bool, int, float, str, bytes, bytearray, type(None))
+_SEQUENCES = (list, tuple, set, frozenset, deque)
+_MAPPINGS = (dict, OrderedDict, Counter, defaultdict)
+_BUILT_IN = {(kind.__module__, kind.__name__): kind for kind in _SCALARS + _SEQUENCES + _MAPPINGS}
+_ARRAYS = {k.__name__: k for k in (NDArray, sparse.RowSparseNDArray, sparse.CSRNDArray)}
+_ARRAYS["ndarray"] = mx.np.ndarray
 
 
 class Checkpoint(NamedTuple):
@@ -24,27 +49,24 @@ class Checkpoint(NamedTuple):
     files: dict[str, bytes]
 
 
-class Folder:
-    def __init__(self, path: Any) -> None:
-        self.path = Path(path).expanduser().resolve()
+class CheckpointFolder(contextlib.ExitStack):
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self.path = path
         #: The newest checkpoint that is known to be whole.
-        self.newest: Path | None = None
-        self._lock: Any = None
+        self._newest: Path | None = None
 
     def open(self) -> Checkpoint | None:
         """Lock the folder, and read its newest whole checkpoint."""
-        self._take_lock()
+        self._claim()
         faults: list[str] = []
-        for _, path in sorted(self._numbered(), reverse=True):
-            try:
-                found = _read(path)
-            except _Damaged as fault:
-                faults.append(f"{path} is damaged: {fault}")
-                continue
-            if faults:
-                warnings.warn(f"{'; '.join(faults)}. Going on from {path.name}.", stacklevel=2)
-            self.newest = path
-            return found
+        for *_, path in reversed(self.listing()):
+            if isinstance(found := _read(path), Checkpoint):
+                if faults:
+                    warnings.warn(f"{'; '.join(faults)}. Going on from {path.name}.", stacklevel=2)
+                self._newest = path
+                return found
+            faults.append(f"{path} is damaged: {found}")
         if faults:
             raise ValueError(
                 f"no checkpoint is whole: {'; '.join(faults)}. Restore one from a backup, or use "
@@ -52,117 +74,197 @@ class Folder:
             )
         return None
 
-    def add(self, summary: Mapping[str, Any], write: Callable[[Path], None]) -> None:
-        """Have ``write`` fill a new checkpoint, and then delete all but it and the one before."""
-        older, unfinished = dict(self._numbered()), self.path / _UNFINISHED
-        path = self.path / f"checkpoint-{max(older, default=0) + 1:06d}"
-        shutil.rmtree(unfinished, ignore_errors=True)
+    def add(self, summary: Mapping[str, Any], files: Mapping[str, bytes]) -> None:
+        """Save. Of the job's earlier checkpoints, keep the last and the last finite one."""
+        listing, unfinished = self.listing(), self.path / _UNFINISHED
+        number = max((number for in_series, number, _ in listing if in_series), default=0) + 1
+        while os.path.lexists(path := self.path / f"checkpoint-{number:06d}"):
+            number += 1
+        files = {**files, _SUMMARY: _as_json({"version": VERSION, "name": path.name, **summary})}
+        checksums = _as_json({name: zlib.crc32(content) for name, content in files.items()})
         try:
             unfinished.mkdir()
-            write(unfinished)
-            _write_json(unfinished / _SUMMARY, {"version": VERSION, **summary})
-            checksums = {file.name: _checksum(file) for file in sorted(unfinished.iterdir())}
-            _write_json(unfinished / _CHECKSUMS, checksums)
-            for each in [*unfinished.iterdir(), unfinished]:
-                _flush(each)
-            unfinished.rename(path)
-            _flush(self.path)
+            for name, content in {**files, _CHECKSUMS: checksums}.items():
+                with open(unfinished / name, "wb") as file:
+                    file.write(content)
+                    file.flush()
+                    os.fsync(file.fileno())
+            _rename(unfinished, path)
         except OSError as error:
-            kept = f" to go on from {self.newest.name}" if self.newest else ""
-            raise OSError(
-                error.errno,
-                f"{path} could not be written: {error.strerror or error}. Make room for three "
-                f"checkpoints there, and run the job again{kept}.",
-            ) from error
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+            advice = "Make room for three checkpoints there" if full else "Mend that"
+            kept = f" to go on from {self._newest.name}" if self._newest else ""
+            problem = f"{path} could not be written: {error.strerror}."
+            raise OSError(error.errno, f"{problem} {advice}, and run again{kept}.") from error
         finally:
             shutil.rmtree(unfinished, ignore_errors=True)
-        for each in set(older.values()) - {self.newest}:
-            shutil.rmtree(each, ignore_errors=True)
-        self.newest = path
+        needs_finite = not summary["finite"]
+        for *_, old in reversed(listing):
+            its = _summary(old)
+            if old.is_symlink() or (its.get("name"), its.get("seed")) != (
+                old.name,
+                summary["seed"],
+            ):
+                continue
+            if old != self._newest and not (needs_finite and its.get("finite")):
+                with contextlib.suppress(OSError):  # What a user has put inside stays.
+                    for name in _FILES:
+                        (old / name).unlink(missing_ok=True)
+                    old.rmdir()
+            needs_finite &= not its.get("finite")
+        self._newest = path
 
-    def is_empty(self) -> bool:
-        return not (self.path.is_dir() and self._numbered())
+    def listing(self) -> list[tuple[bool, int, Path]]:
+        """In rising priority: whether a checkpoint has its original name, its number, its path."""
+        found = []
+        for path in self.path.glob("checkpoint-*"):
+            if match := re.fullmatch(r"checkpoint-([0-9]+)", path.name):
+                # Format 1 saved no name.
+                original = _summary(path).get("name", path.name[:17]) == path.name
+                original &= len(match[1]) >= 6
+                if any((path / name).exists() for name in (_FILES if original else [_CHECKSUMS])):
+                    found.append((original, int(match[1]), path))
+        return sorted(found)
 
-    def close(self) -> None:
-        if self._lock is not None:
-            self._lock.close()
-            self._lock = None
-            _LOCKED.discard(self.path)
-
-    def _numbered(self) -> list[tuple[int, Path]]:
-        # Other libraries use such names too, and what they wrote must not be deleted.
-        matches = ((_NAME.fullmatch(path.name), path) for path in self.path.iterdir())
-        return [(int(match[1]), path) for match, path in matches if match and _is_ours(path)]
-
-    def _take_lock(self) -> None:
+    def _claim(self) -> None:
+        """Take the lock, and try what a save will need of the file system."""
         import fcntl  # Windows has none, and the rest of Module must import there.
 
-        self.path.mkdir(parents=True, exist_ok=True)
-        if self.path in _LOCKED:
-            raise self._in_use(f"process {os.getpid()}, this one")
-        lock = (self.path / "lock").open("a+")
+        step, unfinished = "writing there", self.path / _UNFINISHED
         try:
-            # Unlike flock, this isn't inherited by a loader's workers, which may outlive a kill.
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            with lock:
-                lock.seek(0)
-                raise self._in_use(lock.read() or "another process") from None
-        self._lock = lock
-        _LOCKED.add(self.path)
-        lock.truncate(0)
-        os.write(lock.fileno(), f"process {os.getpid()} on {os.uname().nodename}".encode())
-
-    def _in_use(self, holder: str) -> RuntimeError:
-        return RuntimeError(
-            f"{self.path} is in use by a job that is still running ({holder}). Wait for it to end, "
-            "or give this job a checkpoint folder of its own."
-        )
-
-
-class _Damaged(Exception):
-    pass
-
-
-def _is_ours(path: Path) -> bool:
-    return (path / _SUMMARY).exists() or (path / _CHECKSUMS).exists()
+            self.path.mkdir(parents=True, exist_ok=True)
+            _LOCKS.add(lock := self.enter_context((self.path / _LOCK).open("a+")))
+            step = "locking a file"
+            # Unlike lockf's, this lock holds when the process opens and closes the file again.
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            step = "writing there"
+            lock.truncate(0)
+            os.write(lock.fileno(), f"process {os.getpid()} on {os.uname().nodename}".encode())
+            shutil.rmtree(unfinished, ignore_errors=True)
+            (unfinished / "a").mkdir(parents=True)
+            step = "renaming a folder"
+            _rename(unfinished / "a", unfinished / "b")
+            shutil.rmtree(unfinished)
+        except BlockingIOError:
+            holder = (self.path / _LOCK).read_text()
+            raise RuntimeError(
+                f"{self.path} is in use by a job that is still running ({holder}). Wait for it to "
+                "end, or give this job a checkpoint folder of its own."
+            ) from None
+        except OSError as error:
+            problem = f"{self.path} can't hold checkpoints, since {step} fails: {error.strerror}."
+            raise OSError(error.errno, f"{problem} Use a folder where that works.") from error
 
 
-def _read(path: Path) -> Checkpoint:
+def _summary(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((path / _SUMMARY).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def _read(path: Path) -> Checkpoint | str:
+    """The checkpoint, or what is wrong with it."""
+    summary = _summary(path)
     try:
         checksums = dict(json.loads((path / _CHECKSUMS).read_bytes()))
-        files = {name: (path / name).read_bytes() for name in checksums}
-        for name, content in files.items():
-            if zlib.crc32(content) != checksums[name]:
-                raise _Damaged(f"{name} is not as it was written")
-        summary = json.loads(files[_SUMMARY])
+        files = {name: (path / name).read_bytes() for name in _FILES if name in checksums}
     except FileNotFoundError as error:
-        raise _Damaged(f"{Path(error.filename).name} is missing") from None
-    except (ValueError, TypeError, KeyError):
-        raise _Damaged(f"{_CHECKSUMS} can't be read") from None
-    if summary["version"] > VERSION:
+        return f"{Path(error.filename).name} is missing"
+    except (ValueError, TypeError):
+        return f"{_CHECKSUMS} can't be read"
+    changed = [n for n in _FILES[1:] if zlib.crc32(files.get(n, b"")) != checksums.get(n)]
+    if _SUMMARY not in changed and summary["version"] > VERSION:
         raise ValueError(
             f"{path} has format version {summary['version']}, but this mxbridge reads up to "
             f"version {VERSION}. Go on with the release that saved it, or a later one."
         )
-    return Checkpoint(path, summary, files)
+    return f"{changed[0]} is not as it was written" if changed else Checkpoint(path, summary, files)
 
 
-def _write_json(path: Path, value: Any) -> None:
-    path.write_text(json.dumps(value, indent=1) + "\n")
+def _as_json(value: Mapping[str, object]) -> bytes:
+    return (json.dumps(value, indent=1) + "\n").encode()
 
 
-def _checksum(path: Path) -> int:
-    total = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            total = zlib.crc32(block, total)
-    return total
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
+def _rename(old: Path, new: Path) -> None:
+    """The folder's entries reach the disk before its new name, where folders can be flushed."""
+    for folder in old, new.parent:
+        descriptor = os.open(folder, os.O_RDONLY)
+        with contextlib.suppress(OSError):
+            os.fsync(descriptor)
         os.close(descriptor)
+        if folder is old:
+            os.rename(old, new)
+
+
+def is_plain(value: Any) -> bool:
+    """Whether :func:`loads` reads the value: a number, text, an array, or a container of those."""
+    if type(value) in _MAPPINGS:
+        factory = getattr(value, "default_factory", None)
+        return factory in (None, *_BUILT_IN.values()) and all(map(is_plain, value.items()))
+    if type(value) in _SEQUENCES:
+        return all(map(is_plain, value))
+    if type(value) is np.ndarray or isinstance(value, np.generic):
+        return value.dtype.kind in "biufcSU"
+    return type(value) in (*_SCALARS, *_ARRAYS.values())
+
+
+def mapped(value: Any, function: Callable[[Any], Any], kind: type = NDArray) -> Any:
+    """A copy of the containers, in which the function has replaced each item of that kind."""
+    if type(value) in _MAPPINGS:
+        (found := copy.copy(value)).clear()
+        for key, item in value.items():
+            found[mapped(key, function, kind)] = mapped(item, function, kind)
+        return found
+    if type(value) in _SEQUENCES:
+        items = [mapped(item, function, kind) for item in value]
+        return deque(items, value.maxlen) if type(value) is deque else type(value)(items)
+    return function(value) if isinstance(value, kind) else value
+
+
+def loads(content: bytes, device: mx.Context) -> Any:
+    """Read a pickle of plain values. Arrays that were pickled on a GPU come to ``device``."""
+    unbuilt = _PlainUnpickler(io.BytesIO(content)).load()
+    return mapped(unbuilt, lambda array: array.build(device), _Pickled)
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) in _BUILT_IN:
+            return _BUILT_IN[module, name]
+        if module.startswith("mxnet.") and name in _ARRAYS:
+            return functools.partial(_Pickled, _ARRAYS[name])
+        if module.startswith("numpy") and name in ("dtype", "scalar", "ndarray", "_reconstruct"):
+            return functools.partial(_Pickled, name)
+        raise ValueError(
+            f"the checkpoint names {module}.{name}, and mxbridge runs no code that a file names. "
+            "Start a new job from its weights, which mx.model.load_checkpoint reads."
+        )
+
+
+class _Pickled:
+    """What a pickle says of an array. The arrays' own classes would accept raw addresses."""
+
+    def __init__(self, kind: Any, *arguments: Any) -> None:
+        self.kind, self.arguments = kind, arguments
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def build(self, device: mx.Context) -> Any:
+        if self.kind == "scalar":
+            return np.frombuffer(self.arguments[1], self.arguments[0].build(device))[0]
+        if self.kind == "dtype":
+            return np.dtype(self.state[1] + self.arguments[0])
+        if self.kind == "_reconstruct":
+            _, shape, dtype, fortran, content = self.state
+            flat = np.frombuffer(content, dtype.build(device))
+            return flat.reshape(shape, order="F" if fortran else "C").copy()
+        # The device follows a mark, the storage type, a sparse array's stored shape and the shape.
+        raw, at = self.state["handle"], 8
+        for _ in range(2 if raw[4] else 1):
+            at += 4 + 8 * raw[at]
+        if raw[at] == mx.Context.devstr2type["gpu"]:
+            struct.pack_into("<ii", raw, at, device.device_typeid, device.device_id)
+        (array := self.kind(None)).__setstate__({"handle": raw})
+        return array

@@ -6,58 +6,84 @@ MXNet's generator can't be saved. So it is seeded at each step, from the job's s
 from __future__ import annotations
 
 import contextlib
+import itertools
+import math
 import os
 import pickle
+import re
+import warnings
 import weakref
 from pathlib import Path
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterator, Mapping
 
 import mxnet as mx
 import numpy as np
 from mxnet.base import _as_list
 from mxnet.io import DataBatch
-from mxnet.metric import EvalMetric
 
 from ...checks import whole
 from ..sources import OpenSource
-from ..state import ModuleState
+from ..state import DefaultScope, ModuleState
 from ..stock import in_legacy_mode
-from . import attributes, identity
-from .folder import Checkpoint, Folder
-from .order import DataOrder, Generators, get_generators, set_generators
+from . import data, model
+from .data import Generators, get_generators, set_generators
+from .folder import WORKERS, Checkpoint, CheckpointFolder, is_plain, loads
+from .model import DEVICES
 from .workers import Sigterm, workers_of
 
-_SYMBOL, _WEIGHTS, _STATES = "model-symbol.json", "model-0000.params", "model-0000.states"
-_WORKERS = "workers.pickle"
 #: The moments at which MXNet's generator is seeded. The numbers go into the seeds.
 _RESET, _READ, _CALLBACKS = range(3)
-#: For each module, the checkpoint that ended its last ``fit``.
-_LEFT_AT: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
+_MAY_CHANGE = DEVICES, "update_on_kvstore", "memory_limit", "micro_batch", "recompute", "num_epoch"
+#: For each module: the seed and the step at which its last ``fit`` ended, and whether it trained.
+_LEFT_AT: weakref.WeakKeyDictionary[object, tuple[int, int, bool]] = weakref.WeakKeyDictionary()
+#: Holds the launcher's subfolders, while no ``fit`` is running.
+_FOLDERS: list[Iterator[Path]] = []
 
 
-def check_arguments(folder: Any, every: int | None) -> None:
-    if folder is not None and not (isinstance(folder, (str, os.PathLike)) and folder):
-        raise TypeError(f"checkpoint is the path of a folder, not {folder!r}.")
-    if every is not None and whole("checkpoint_every", every, 1) and folder is None:
+def save_every_fit(folder: str) -> None:
+    """For the launcher. Each call of ``fit`` gets a subfolder, so it ends with its own weights."""
+    root = _local(folder)
+    _FOLDERS[:] = [(root / f"fit-{number}" for number in itertools.count(1))]
+
+
+@contextlib.contextmanager
+def folder_for_fit(name: str | os.PathLike[str] | None, every: int | None) -> Iterator[Path | None]:
+    """A ``fit`` in a callback gets none of the launcher's, since a resumed job may skip it."""
+    if every is not None and whole("checkpoint_every", every, 1) and name is None and not _FOLDERS:
         raise ValueError("checkpoint_every needs a folder to save in. Pass checkpoint too.")
+    folders, _FOLDERS[:] = _FOLDERS[:], []
+    try:
+        yield _local(name) if name is not None else next(folders[0]) if folders else None
+    finally:
+        _FOLDERS.extend(folders)
+
+
+def _local(name: str | os.PathLike[str]) -> Path:
+    if not (isinstance(name, (str, os.PathLike)) and name):
+        raise TypeError(f"checkpoint is the path of a folder, not {name!r}.")
+    if re.match(r"[a-zA-Z][\w+.-]+:/", os.fspath(name)):
+        raise ValueError(
+            f"a checkpoint folder is a path on this machine, not {os.fspath(name)!r}. Save on a "
+            "disk that outlives the job, or copy the folder away in a callback."
+        )
+    return Path(name).expanduser().resolve()
 
 
 class Saver(contextlib.ExitStack):
     """``fit`` calls ``start``, and then the other public methods in their order, each epoch."""
 
-    def __init__(
-        self, model: ModuleState, train: OpenSource, metric: EvalMetric, path: Any, every: Any
-    ) -> None:
+    def __init__(self, module: Any, train: OpenSource, metric: Any, path: Path, every: Any) -> None:
         super().__init__()
-        self._model, self._metric, self._every = model, metric, every
-        self._workers, self._sigterm = workers_of(model), Sigterm()
-        self._folder, self._order = Folder(path), DataOrder(train)
-        self._settings, self._data = identity.of_model(model), identity.of_data(train)
+        self._state = state = ModuleState(module)
+        self._train, self._metric, self._every, self._log = train, metric, every, module.logger.info
+        self._workers, self._sigterm = workers_of(state), Sigterm()
+        self._folder, self._order = CheckpointFolder(path), data.DataOrder(train)
+        self._settings, self._data = model.settings_of(state), data.describe(train)
         #: The epoch, the batches trained in it, and those trained in the whole job.
         self._epoch = self._batch = self._steps = 0
-        #: This worker's part of a checkpoint from the middle of the coming pass.
+        #: This worker's part of the checkpoint that the coming pass goes on from.
         self._resumed: dict[str, Any] | None = None
-        self.resumes_in_validation = self._stopping = False
+        self.resumes_in_validation = self._stopping = self._diverged = False
         #: The generators before the batch that ``fit`` has read ahead, if a save will follow.
         self._before_read: Generators | None = None
         self._failed_read: Exception | None = None
@@ -65,27 +91,51 @@ class Saver(contextlib.ExitStack):
     def start(self, begin_epoch: int, num_epoch: int) -> int:
         """Resume from the folder's checkpoint, if it has one. Returns the first epoch to train."""
         self.enter_context(self._sigterm)
-        self.callback(self._folder.close)
-        self._epoch, workers = begin_epoch, self._workers
-        if saved := workers.first(self._folder.open):
-            self._resume(saved, num_epoch)
-            return self._epoch
-        if not all(workers.each(self._folder.is_empty)):
+        self.enter_context(self._folder)
+        self._epoch, self._settings["num_epoch"] = int(begin_epoch), int(num_epoch)
+        if saved := self._workers.first(self._folder.open):
+            self._workers.each(lambda: self._resume(saved, num_epoch))
+        elif any(self._workers.each(self._folder.listing)):
             raise ValueError(
                 f"{self._folder.path} holds checkpoints on another worker's machine, but not on "
                 "that of rank 0, which reads them. Put the folder on a disk that all share."
             )
-        self._seed = workers.first(_draw_seed)
-        if workers.count > 1:
-            # Only a kvstore that runs the optimizer gives all workers the same first weights.
-            self._model.set_weights(workers.first(self._model.weights))
-        self._order.start_epoch()
-        self._seed_mxnet(_RESET)
+        else:
+            # From MXNet's generator, so that mx.random.seed still decides the run.
+            draw = in_legacy_mode(lambda: mx.nd.random.randint(0, 2**31 - 1, 1, ctx=mx.cpu()))
+            self._seed = self._workers.first(lambda: int(draw().asscalar()))
+            if self._workers.size > 1:
+                # Only a kvstore that runs the optimizer gives all workers the same first weights.
+                self._state.set_weights(self._workers.first(self._state.weights))
+            self._start_epoch(reset=False)
         return self._epoch
 
-    def rest_of_pass(self) -> tuple[int, Iterator[DataBatch]]:
-        """The number of the next batch to train, and the batches from there on."""
-        return self._batch, self._read_pass(self._order.rest_of_pass(self._batch))
+    def start_pass(self) -> tuple[int, DataBatch | None, Iterator[DataBatch]]:
+        """The number of the next batch to train, that batch, and the batches after it."""
+        own, self._resumed = self._resumed, None
+        _LEFT_AT.pop(self._state.module, None)
+        place = own and (own["order"]["adapter"], own["order"]["passed"], self._batch)
+        batches = self._order.rest_of_pass(*place or ())
+        if batches is None and self.resumes_in_validation:
+            batches = iter(())
+        if own and not all(self._workers.each(lambda: batches is not None)):
+            if self._batch:
+                self._log("Epoch[%d] The data has another order, so the pass restarts", self._epoch)
+            next(batches or iter(()), None)
+            self._batch = 0
+            self._start_epoch(reset=True)
+            return self.start_pass()
+        if own and self._batch:
+            if own["metric"][0] == model.classes(self._metric):
+                model.set_attributes(self._metric, own["metric"][1])
+            set_generators(own["generators"][0])
+        self._seed_mxnet(_READ)
+        first = next(batches, None)
+        if own and self._batch:  # The last batch's callbacks had run after that read.
+            set_generators(own["generators"][1])
+        if first is not None:
+            self._begin_step()
+        return self._batch, first, self._read_on(batches)
 
     def end_batch(self, is_last: bool) -> None:
         """After a batch's callbacks. By then ``fit`` has read the next batch."""
@@ -93,19 +143,15 @@ class Saver(contextlib.ExitStack):
             self._save("batch callbacks", self._before_read)
         if self._failed_read:
             raise self._failed_read
-        if self._is_due():
-            self._seed_mxnet(_CALLBACKS)
         if not is_last:
-            self._voted = self._workers.vote(lambda: self._sigterm.pending)
+            self._begin_step()
 
     @contextlib.contextmanager
     def validating(self, callbacks: Any) -> Iterator[list[Callable[..., Any]]]:
         """Gives the callbacks for each validation batch, with one that acts on SIGTERM."""
 
         def stop_if_told(*_: object) -> None:
-            # Several workers may validate on different numbers of batches, so they can't vote.
-            if self._must_stop_alone():
-                self._stopping = True
+            if self._stops_alone():  # Workers may validate on different numbers of batches.
                 self._save("epoch callbacks", before, before)
 
         before = get_generators()
@@ -119,29 +165,23 @@ class Saver(contextlib.ExitStack):
 
     def end_epoch(self) -> None:
         self._epoch, self._batch, self.resumes_in_validation = self._epoch + 1, 0, False
-        self._order.start_epoch()
-        self._seed_mxnet(_RESET)
-        self._order.reset()
+        self._start_epoch(reset=True)
         self._stopping = any(self._workers.each(lambda: self._sigterm.pending))
         self._save("epoch")
-        _LEFT_AT[self._model.module] = self._seed, self._steps
+        _LEFT_AT[self._state.module] = self._seed, self._steps, True
 
-    def _read_pass(self, batches: Iterator[DataBatch]) -> Iterator[DataBatch]:
-        own, self._resumed = self._resumed, None
-        _LEFT_AT.pop(self._model.module, None)
-        if own:
-            if own["metric"][0] == attributes.classes(self._metric):
-                attributes.write(self._metric, own["metric"][1])
-            set_generators(own["generators"][0])
-        self._seed_mxnet(_READ)
-        batch = next(batches, None)
-        if own:  # The last batch's callbacks had run after that read.
-            set_generators(own["generators"][1])
-            if self._is_due():
-                self._seed_mxnet(_CALLBACKS)
-        self._voted = self._workers.vote(lambda: self._sigterm.pending)
-        while batch is not None:
-            yield batch
+    def _start_epoch(self, reset: bool) -> None:
+        self._seed_mxnet(_RESET)
+        self._order.start_epoch(reset)
+
+    def _read_on(self, batches: Iterator[DataBatch]) -> Iterator[DataBatch]:
+        """``fit`` asks for each batch once the batch before has been trained."""
+        if not is_plain(self._state.updater.states):
+            raise TypeError(
+                "checkpoints hold numbers, arrays, and tuples, lists and dicts of them, but the "
+                "optimizer's create_state gave something else. Have it return a tuple."
+            )
+        while True:
             self._batch, self._steps = self._batch + 1, self._steps + 1
             self._stopping = self._voted()
             self._before_read = get_generators() if self._stopping or self._is_due() else None
@@ -150,134 +190,159 @@ class Saver(contextlib.ExitStack):
                 batch = next(batches, None)
             except Exception as error:
                 # A SIGTERM to the whole process group ends a loader's workers too.
-                if not self._must_stop_alone():
+                if not self._stops_alone():
                     raise
                 self._before_read = self._before_read or get_generators()
-                self._stopping, self._failed_read, batch = True, error, None
+                self._failed_read, batch = error, None
+            yield batch
 
-    def _must_stop_alone(self) -> bool:
-        return self._sigterm.pending and self._workers.count == 1
+    def _begin_step(self) -> None:
+        if self._batch and self._is_due():  # A job that resumes here skips the callbacks' draws.
+            self._seed_mxnet(_CALLBACKS)
+        self._voted = self._workers.vote(lambda: self._sigterm.pending)
+
+    def _stops_alone(self) -> bool:
+        self._stopping = self._sigterm.pending and self._workers.size == 1
+        return self._stopping
 
     def _is_due(self) -> bool:
         return self._every is not None and self._steps % self._every == 0
 
     def _seed_mxnet(self, moment: int, epochs_back: int = 0) -> None:
         batch = 0 if moment == _RESET else self._batch
-        values = self._seed, self._workers.rank, self._epoch - epochs_back, batch, moment
-        mx.random.seed(int(np.random.SeedSequence(values).generate_state(1)[0] >> 1))
+        entropy = self._seed, self._workers.rank, self._epoch - epochs_back, batch, moment
+        mx.random.seed(int(np.random.SeedSequence(entropy).generate_state(1)[0] >> 1))
 
     def _save(
         self, after: str, before_read: Generators | None = None, now: Generators | None = None
     ) -> None:
         """``after`` is the last thing done. A SIGTERM that was held is delivered afterwards."""
-        model = self._model
 
-        def own_state() -> dict[str, Any]:
-            return {
-                "model": _own_part_of(model),
-                "data": self._data,
-                "order": self._order.state(),
-                "metric": (attributes.classes(self._metric), attributes.read(self._metric)),
-                "generators": (before_read, now or get_generators()),
+        @in_legacy_mode
+        def own_state() -> bytes:
+            own = {"model": model.own_part(self._state), "data": self._data, "order": order}
+            own["metric"] = model.classes(self._metric), model.attributes(self._metric)
+            own["generators"] = before_read, now or get_generators()
+            return pickle.dumps(own, 4)
+
+        def write() -> bool:
+            files, finite = model.shared_files(self._state)
+            summary = {"epoch": self._epoch, "batch": self._batch, "steps": self._steps}
+            rest = {
+                "after": after,
+                "finite": finite,
+                "seed": self._seed,
+                "settings": self._settings,
             }
+            self._folder.add({**summary, **rest}, {**files, WORKERS: pickle.dumps(states, 4)})
+            return finite
 
-        def write(folder: Path) -> None:
-            (folder / _WORKERS).write_bytes(pickle.dumps(states, 4))
-            (folder / _SYMBOL).write_text(model.symbol.tojson(), encoding="utf-8")
-            (folder / _STATES).write_bytes(model.updater.get_states() + model.update_counts())
-            _write_weights(folder / _WEIGHTS, model)
-
-        summary = {
-            "epoch": self._epoch,
-            "batch": self._batch,
-            "steps": self._steps,
-            "after": after,
-            "restart": max(0, self._batch - 1),
-            "seed": self._seed,
-            "settings": self._settings,
-        }
-        states = self._workers.each(in_legacy_mode(own_state))
-        self._workers.first(lambda: self._folder.add(summary, in_legacy_mode(write)))
+        order = self._order.state(self._batch)
+        states = self._workers.each(own_state)
+        self._note_finite(self._workers.first(write))
         if self._stopping:
             self._stopping = False
             self._sigterm.deliver()
 
-    def _resume(self, saved: Checkpoint, num_epoch: int) -> None:
-        states, summary = in_legacy_mode(pickle.loads)(saved.files[_WORKERS]), saved.summary
-        own, log = states[self._workers.rank % len(states)], self._model.module.logger.info
-        self._workers.each(lambda: self._check(summary, own, len(states)))
-        self._epoch, self._batch, self._steps = (summary[k] for k in ("epoch", "batch", "steps"))
-        self._seed, self._settings = summary["seed"], {**self._settings, **summary["settings"]}
-        self._order.epochs = own["order"]["epochs"]
-        if _LEFT_AT.get(self._model.module) == (self._seed, self._steps):
-            return  # The module may have been given a new learning rate since.
-        _restore(self._model, saved.files, own["model"])
-        if self._epoch >= num_epoch:
-            log("%s has %d epochs already", saved.path, self._epoch)
-            return
-        log("Epoch[%d] Batch [%d] Resuming from %s", self._epoch, self._batch, saved.path)
-        place = own["order"]["adapter"], summary["restart"]
-        self._workers.each(lambda: self._order.go_to(*place, lambda n: self._seed_mxnet(_RESET, n)))
-        self._resumed = own if self._batch else None
-        self.resumes_in_validation = summary["after"] == "epoch callbacks"
+    def _note_finite(self, finite: bool) -> None:
+        if not finite and not self._diverged:
+            warnings.warn(
+                f"the weights hold NaN or infinity after {self._steps} steps. {self._folder.path} "
+                "keeps the last finite checkpoint, if any. To go back, delete the later ones.",
+                stacklevel=2,
+            )
+        self._diverged = not finite
 
-    def _check(self, summary: dict[str, Any], own: dict[str, Any], saved_workers: int) -> None:
-        found = self._order.differences(own["order"], self._workers.count, saved_workers)
-        found += identity.differences(self._settings, summary["settings"])
-        found += identity.differences(self._data, own["data"])
+    def _resume(self, saved: Checkpoint, num_epoch: int) -> None:
+        summary, module, read = saved.summary, self._state.module, in_legacy_mode(loads)
+        states = read(saved.files[WORKERS], self._state.device)
+        own = states[self._workers.rank % len(states)]
+        is_old = summary["version"] == 1
+        own = _migrated(summary, own, self._state) if is_old else read(own, self._state.device)
+        changes = self._changes(summary, own, len(states))
+        if any("lr_scheduler" in key for key in changes):  # MXNet's schedules find their place.
+            kept = own["model"]["optimizer"].items()
+            own["model"]["optimizer"] = {k: v for k, v in kept if "lr_scheduler" not in k}
+        self._epoch, self._batch, self._steps = (summary[k] for k in ("epoch", "batch", "steps"))
+        self._seed, self._settings = summary["seed"], {**summary["settings"], **self._settings}
+        self._order.starts = own["order"]["starts"]
+        self.resumes_in_validation = summary["after"] == "epoch callbacks"
+        self._note_finite(summary.get("finite", True))
+
+        # Between two calls of fit, the module may have been given a new learning rate.
+        if _LEFT_AT.get(module) == (self._seed, self._steps, True):
+            return
+        if _LEFT_AT.get(module) != (self._seed, self._steps, False):
+            model.restore(self._state, saved, own["model"])
+        self._order.go_to_start(lambda back: self._seed_mxnet(_RESET, back))
+        if (self._epoch, self._batch) == (num_epoch, 0):
+            _LEFT_AT[module] = self._seed, self._steps, False
+        if self._epoch >= num_epoch:
+            self._log("%s has %d epochs already", saved.path, self._epoch)
+            return
+        self._log("Epoch[%d] Batch [%d] Resuming from %s", self._epoch, self._batch, saved.path)
+        for change in changes.values():
+            self._log("Changed since the checkpoint: %s", change)
+        self._resumed = own
+
+    def _changes(self, summary: Any, own: Mapping[str, Any], workers: int) -> dict[str, str]:
+        """What has been changed on purpose. Any other difference is refused."""
+        here, saved, adapter = self._settings, summary["settings"], own["order"]["adapter"]
+        found, allowed = _differences(here, saved), set(_MAY_CHANGE)
+        if here["num_epoch"] != saved.get("num_epoch"):
+            allowed.update(key for key in found if "lr_scheduler" in key)
+        if DEVICES in found and 1 in (here[DEVICES], saved[DEVICES]):
+            allowed.add("loss_scope")  # On one device, both scopes take the same step.
+        faults = [text for key, text in found.items() if key not in allowed]
+        try:
+            if self._train.stream and adapter:
+                self._train.stream.check_state(adapter)
+        except ValueError as error:
+            faults.append(str(error).partition(". ")[0].rstrip("."))
+        shares = adapter and "sampler batch_size * num_parts" in adapter["settings"]
+        if workers != self._workers.size and not shares:
+            faults.append(
+                f"the number of workers is {self._workers.size} here and {workers} in the "
+                "checkpoint, and only an EpochSampler or a BucketSampler can share its rows anew"
+            )
         if self._epoch > (epoch := summary["epoch"]):
-            found.append(f"begin_epoch is {self._epoch} here, but it stands at epoch {epoch}")
-        if found:
+            faults.append(f"begin_epoch is {self._epoch} here, but it stands at epoch {epoch}")
+        if faults := faults + list(_differences(self._data, own["data"]).values()):
             raise ValueError(
-                f"the checkpoint in {self._folder.path} is from another job: {'; '.join(found)}. "
+                f"the checkpoint in {self._folder.path} is from another job: {'; '.join(faults)}. "
                 "Run the job as it was, or give this one a checkpoint folder of its own."
             )
-        identity.check_scope(self._model, summary["settings"])
+        return found
 
 
-@in_legacy_mode
-def _draw_seed() -> int:
-    """From MXNet's generator, so that ``mx.random.seed`` still decides the run."""
-    return int(mx.nd.random.randint(0, 2**31 - 1, 1, ctx=mx.cpu()).asscalar())
+def _differences(here: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, str]:
+    """A key that one side lacks is no difference: releases vary in their settings."""
+    found: dict[str, str] = {}
+    for key in (key for key in here if key in saved):
+        pairs = [(key, here[key], saved[key])]
+        if isinstance(here[key], list) and isinstance(saved[key], list):
+            items = enumerate(itertools.zip_longest(here[key], saved[key]))
+            pairs = [(f"{key}[{number}]", *pair) for number, pair in items]
+        for name, ours, theirs in pairs:
+            # Another machine, or another number of workers, may round differently.
+            floats = isinstance(ours, float) and isinstance(theirs, float)
+            if not (math.isclose(ours, theirs, rel_tol=1e-6) if floats else ours == theirs):
+                found.setdefault(key, f"{name} is {ours!r} here and {theirs!r} in the checkpoint")
+    return found
 
 
-def _write_weights(path: Path, model: ModuleState) -> None:
-    weights = model.weights()
-    try:
-        mx.nd.save(str(path), weights)
-        mx.nd.load(str(path))  # MXNet doesn't check that its last bytes arrived.
-    except mx.MXNetError as error:
-        raise OSError(f"{path.name} was cut short") from error
-
-
-def _own_part_of(model: ModuleState) -> dict[str, Any]:
-    """What this worker has, and the files that all workers share lack."""
-    mx.nd.waitall()  # BatchNorm's backward pass writes its statistics, unknown to the engine.
-    arrays = model.arrays("aux", "state")
-    if not model.settings()["update_on_kvstore"]:
-        # Devices that each run an optimizer such as Nadam or SGLD drift apart.
-        for name, (first, *others) in model.arrays("param").items():
-            if not all(np.array_equal(first.asnumpy(), each.asnumpy()) for each in others):
-                arrays[name] = [first, *others]
-    return {
-        "devices": {name: [a.copyto(mx.cpu()) for a in each] for name, each in arrays.items()},
-        "optimizer": attributes.read(model.optimizer),
-        "slices": model.module._slice_sizes,
-    }
-
-
-@in_legacy_mode
-def _restore(model: ModuleState, files: dict[str, bytes], own: dict[str, Any]) -> None:
-    model.set_weights(mx.nd.load_frombuffer(files[_WEIGHTS]))
-    on_devices = model.arrays("param", "aux", "state")
-    for name, copies in own["devices"].items():
-        for saved, array in zip(copies, on_devices[name]):
-            if saved.shape == array.shape:  # A state's rows change with the number of workers.
-                saved.copyto(array)
-    model.updater.states = {}  # Two sets might not fit.
-    mx.nd.waitall()
-    model.updater.set_states(files[_STATES])
-    attributes.write(model.optimizer, own["optimizer"])
-    model.set_update_counts(files[_STATES])
-    # The last bits depend on the slices, and new trials might choose others.
-    model.module._slice_sizes = own["slices"]
+def _migrated(summary: Any, own: dict[str, Any], state: ModuleState) -> dict[str, Any]:
+    """A worker's part from format 1, under which mean losses had ``loss_scope="batch"``."""
+    settings, epochs = summary["settings"], own["order"]["epochs"]
+    means = (op.startswith("mean(") or "normalization=batch" in op for op in settings["operators"])
+    untold = isinstance(state.settings()["loss_scope"], DefaultScope)
+    if untold and settings[DEVICES] > 1 and any(means):
+        raise ValueError(
+            "the checkpoint was saved when loss_scope had another default, which may have taken "
+            "another step. Pass loss_scope='batch' if every loss is a mean, by "
+            "normalization='batch' or by mean, and otherwise pass loss_scope='device'."
+        )
+    own["order"]["starts"] = [{**e, "orders": [], "reset": n > 0} for n, e in enumerate(epochs)]
+    own["order"]["passed"] = summary["restart"]
+    del own["model"]["slices"]
+    return own

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
 import signal
 import threading
 import weakref
-from typing import Any, Callable, TypeVar
+from typing import Any, Callable, NamedTuple, TypeVar
 
 import mxnet as mx
 import numpy as np
@@ -18,25 +19,23 @@ from ..state import ModuleState
 from ..stock import in_legacy_mode
 
 Result = TypeVar("Result")
-
 #: Bytes in each round of a message.
 _BLOCK = 1 << 17
 #: The keys that each kvstore has been given. It takes each only once.
 _KEYS: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
 
-class JobWorkers:
-    """All workers must make the same calls in the same order.
+class JobWorkers(NamedTuple):
+    """All workers must make the same calls in the same order."""
 
-    ``add_up`` takes a name and an array, and gives the sum of all workers' arrays of that name.
-    """
-
-    def __init__(self, rank: int, count: int, add_up: Callable[[str, NDArray], NDArray]) -> None:
-        self.rank, self.count, self.add_up = rank, count, add_up
+    rank: int
+    size: int
+    #: Takes a name and an array, and gives the sum of all workers' arrays of that name.
+    add_up: Callable[[str, NDArray], NDArray]
 
     def each(self, work: Callable[[], Result]) -> list[Result]:
         """Every worker's result. An error in one is raised in all, so that none is left waiting."""
-        if self.count == 1:
+        if self.size == 1:
             return [work()]
         try:
             message = pickle.dumps((work(), None))
@@ -50,13 +49,12 @@ class JobWorkers:
 
     def first(self, work: Callable[[], Result]) -> Result:
         """The result of work that only the first worker does."""
-        result: Any = self.each(work if self.rank == 0 else lambda: None)[0]
-        return result
+        return self.each(work if self.rank == 0 else lambda: None)[0]  # type: ignore
 
     @in_legacy_mode
     def vote(self, says_yes: Callable[[], bool]) -> Callable[[], bool]:
         """Gives a function for whether any worker says yes. Only that waits for the others."""
-        if self.count == 1:
+        if self.size == 1:
             return says_yes
         votes = self.add_up("mxbridge vote", mx.nd.full(1, int(says_yes()), mx.cpu()))
         return lambda: bool(votes.asnumpy()[0])
@@ -70,7 +68,7 @@ class JobWorkers:
             total = self.add_up(name, mx.nd.array(values.view("uint16"), mx.cpu(), "float32"))
             return total.asnumpy().astype("uint16").view(values.dtype)
 
-        sizes = np.zeros(self.count, "int64")
+        sizes = np.zeros(self.size, "int64")
         sizes[self.rank] = len(message)
         edges = [0, *add_up("mxbridge sizes", sizes).cumsum()]
         joined = np.zeros(-(-edges[-1] // _BLOCK) * _BLOCK, "uint8")
@@ -88,16 +86,11 @@ def workers_of(model: ModuleState) -> JobWorkers:
     kvstore, settings = model.kvstore, model.settings()
     if kvstore is None or "dist" not in kvstore.type:
         return JobWorkers(0, 1, lambda key, own: own)
-    if settings["update_on_kvstore"] or "async" in kvstore.type:
+    if settings["update_on_kvstore"] or settings["compression_params"] or "async" in kvstore.type:
         raise ValueError(
-            f"with kvstore {kvstore.type!r} the optimizer's state lives on the servers, where "
-            "checkpoints can't save it. Use 'dist_sync', and set MXNET_UPDATE_ON_KVSTORE=0 in "
-            "every worker's environment, so that the workers run the optimizer."
-        )
-    if settings["compression_params"]:
-        raise ValueError(
-            "gradient compression keeps what it hasn't sent inside the kvstore, where checkpoints "
-            "can't save it. Leave out compression_params."
+            "checkpoints can't save what a kvstore holds, which is the optimizer's state or what "
+            "compression keeps back. Use 'dist_sync' without compression_params, and set "
+            "MXNET_UPDATE_ON_KVSTORE=0 in every worker's environment."
         )
     known = _KEYS.setdefault(kvstore, set())
 
@@ -112,50 +105,35 @@ def workers_of(model: ModuleState) -> JobWorkers:
     return JobWorkers(kvstore.rank, kvstore.num_workers, add_up)
 
 
-class Sigterm:
+class Sigterm(contextlib.ExitStack):
     """Holds SIGTERM back until a checkpoint has been saved."""
 
-    def __init__(self) -> None:
-        self.pending = False
-        self._pid = os.getpid()
-        self._theirs: Any = None
+    pending = False
 
     def __enter__(self) -> Sigterm:
-        self._hold()
+        # Python can set a handler only in the main thread, and can't put back one that C code set.
+        self._pid, in_main = os.getpid(), threading.current_thread() is threading.main_thread()
+        holds = in_main and signal.getsignal(signal.SIGTERM) is not None
+        self.callback(self._give_back, holds and signal.signal(signal.SIGTERM, self._note))
         return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._give_back()
-        if self.pending:
-            _raise()
 
     def deliver(self) -> None:
         """Do what the signal would have done. If the user's handler returns, the job goes on."""
-        self._give_back()
-        self.pending = False
-        _raise()
-        self._hold()
+        self.pending = True
+        self.close()
+        self.__enter__()
 
-    def _hold(self) -> None:
-        # Python can set a handler only in the main thread, and can't put back one that C code set.
-        in_main = threading.current_thread() is threading.main_thread()
-        if in_main and signal.getsignal(signal.SIGTERM) is not None:
-            self._theirs = signal.signal(signal.SIGTERM, self._note)
-
-    def _give_back(self) -> None:
+    def _give_back(self, theirs: Any) -> None:
         if signal.getsignal(signal.SIGTERM) == self._note:  # A callback may have set another.
-            signal.signal(signal.SIGTERM, self._theirs)
+            signal.signal(signal.SIGTERM, theirs)
+        if self.pending:
+            self.pending = False
+            # A container's first process ignores a signal that it has no handler for, and goes on.
+            if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL and os.getpid() == self._pid != 1:
+                stock_pool.end_pools()
+            signal.raise_signal(signal.SIGTERM)
 
     def _note(self, number: int, frame: Any) -> None:
-        if os.getpid() == self._pid:
-            self.pending = True
-        else:  # A forked worker, which its pool is ending.
-            self._give_back()
-            signal.raise_signal(number)
-
-
-def _raise() -> None:
-    # A container's first process ignores a signal that it has no handler for, and goes on.
-    if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL and os.getpid() != 1:
-        stock_pool.end_pools()
-    signal.raise_signal(signal.SIGTERM)
+        self.pending = True
+        if os.getpid() != self._pid:  # A forked worker, which its pool is ending.
+            self.close()
