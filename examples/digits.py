@@ -27,8 +27,7 @@ def train_module(x, y, x_test, y_test):
         optimizer="adam",
         optimizer_params={"learning_rate": 0.005},
     )
-    # Stock score() would count filler rows, so the last batch is kept short.
-    return module.score(mxbridge.DataLoaderIter(test_loader, last_batch="keep"), "acc")[0][1]
+    return module.score(mxbridge.DataLoaderIter(test_loader), "acc")[0][1]
 
 
 def train_gluon(x, y, x_test, y_test):

@@ -61,9 +61,7 @@ def train(kvstore, arguments):
 def work(arguments):
     kvstore = mx.kv.create("dist_sync")
     module = train(kvstore, arguments)
-    everything = mxbridge.DataLoaderIter(
-        mx.gluon.data.DataLoader(dataset(), BATCH_SIZE), last_batch="keep"
-    )
+    everything = mxbridge.DataLoaderIter(mx.gluon.data.DataLoader(dataset(), BATCH_SIZE))
     print(f"worker {kvstore.rank}: accuracy {module.score(everything, 'acc')[0][1]:.3f}")
     if arguments.save and kvstore.rank == 0:
         module.save_params(arguments.save)

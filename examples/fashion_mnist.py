@@ -77,7 +77,7 @@ def main():
         optimizer_params={"learning_rate": 0.05, "momentum": 0.9, "lr_scheduler": schedule},
     )
     print(train.stats)
-    accuracy = module.score(mxbridge.DataLoaderIter(test_loader, last_batch="keep"), "acc")[0][1]
+    accuracy = module.score(mxbridge.DataLoaderIter(test_loader), "acc")[0][1]
     print(f"test accuracy {accuracy:.1%}")
 
 

@@ -63,8 +63,7 @@ def train(train_path, test_path, classes, epochs):
         optimizer_params={"learning_rate": 0.01},
     )
     print(f"Path: {train_data.stats.path} ({train_data.stats.reason})")
-    # Stock score() would count filler rows, so the last batch is kept short.
-    test_data = mxbridge.DataLoaderIter(loader(test_path), last_batch="keep")
+    test_data = mxbridge.DataLoaderIter(loader(test_path))
     print(f"Held-out accuracy {module.score(test_data, 'acc')[0][1]:.1%}")
 
 

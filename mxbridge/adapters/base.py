@@ -87,6 +87,8 @@ class AdapterSource(Source):
             stream.length(),
             steady=inner.steady,
             order=None if stream.options.num_batches else inner.order,
+            shuffles=inner.shuffles,
+            repeats=inner.repeats,
             lockstep=inner.lockstep,
             continues=inner.continues or bool(stream.options.num_batches),
             seeks=self._seeks,
@@ -121,6 +123,6 @@ class AdapterSource(Source):
     def _batches(self, plan: PassPlan, skip: int) -> Iterator[Batch]:
         reader = self._stream.take_pass((plan, skip, 0) if self._seeks else None)
         while (given := self._stream.next(reader)) is not None:
-            if given.pad:
-                given = join([(given, 0, given.rows)], self._stream.pipeline.fields.axes)
+            if given.pad:  # A repeated batch has no real row, and goes on with its one sample.
+                given = join([(given, 0, given.rows or 1)], self._stream.pipeline.fields.axes)
             yield dataclasses.replace(given, ordered=self._ordered, owned=True, cut=0)

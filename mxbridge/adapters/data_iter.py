@@ -12,9 +12,9 @@ from mxnet.ndarray import NDArray
 from ..batch.record import Batch, Shape
 from ..sources.base import taken_over
 from ..sources.data_batch import ExactBatch
-from ..sources.inspection import called_by_fit
 from ..stream import AdapterOptions, Stream
 from ..stream.naming import parse_names
+from . import readers
 from .base import Adapter, AdapterSource
 
 Names = Union[str, Sequence[str], Mapping[str, Any]]
@@ -37,9 +37,10 @@ class DataLoaderIter(Adapter, DataIter):
     :param label_name: Likewise, or None for no labels.
     :param dtype: One type for all fields, a dict by name (the rest are float32), or None for the
         source's own. A cast that would change an integer is an error.
-    :param last_batch: ``"pad"`` a short batch with real rows, ``"keep"`` or ``"discard"`` it.
+    :param last_batch: ``"auto"`` lets no filler reach a metric or a gradient. The other choices
+        ``"pad"`` a short batch with real rows, ``"keep"`` it as it is, or ``"discard"`` it.
     :param layout: Such as ``"TNC"``, where N marks the batch axis; one for all or a dict by name.
-    :param ctx: The Module's devices, so that every batch can be split over them.
+    :param ctx: The devices that a loop of your own splits each batch over.
     :param work_load_list: The Module's ``work_load_list``.
     :param num_batches: Makes every pass this long; the next goes on where the last one stopped.
     :param bucket_keys: The widths to pad sequences to. A ``BucketSampler`` brings its own.
@@ -57,7 +58,7 @@ class DataLoaderIter(Adapter, DataIter):
         label_name: Names | None = "softmax_label",
         dtype: Any = "float32",
         *,
-        last_batch: str = "pad",
+        last_batch: str = "auto",
         layout: str | Mapping[str, str] | None = None,
         ctx: Context | Sequence[Context] | None = None,
         work_load_list: Sequence[float] | None = None,
@@ -75,11 +76,19 @@ class DataLoaderIter(Adapter, DataIter):
         self._described: tuple[Sequence[Shape], list[DataDesc], list[DataDesc]] = [], [], []
         self._mine = _Current()
         self._looped = False
+        #: Who reads this pass; None until that reader has asked for a batch.
+        self._reader: readers.PassReader | None = None
 
     def __getattr__(self, name: str) -> Any:
         """The first batch decides these attributes, unless a user has assigned to them."""
         if name in ("provide_data", "provide_label"):
-            return self._describe(self._stream.start().shapes)[name == "provide_label"]
+            pipeline = self._stream.start()
+            # PrefetchingIter describes each batch by asking its iterator.
+            last = self._described[0] if readers.asks_for_last_shapes(self) else None
+            data, labels = pipeline.descriptors(last or pipeline.last_batch.shapes)
+            if name == "provide_label" and not labels:
+                readers.refuse_fit_without_labels(self)
+            return labels if name == "provide_label" else data
         if name == "batch_size":
             return self._stream.start().last_batch.size
         if name == "default_bucket_key" and (bucket := self._stream.start().fields.default_bucket):
@@ -87,27 +96,33 @@ class DataLoaderIter(Adapter, DataIter):
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __iter__(self) -> Iterator[DataBatch]:
-        in_fit = called_by_fit()
+        in_fit = readers.is_fit()
         # fit() doesn't reset before it starts, and score() and predict() leave an iterator spent
         # or, with num_batch, partly read. Any other loop goes on from there, as reset=False needs.
         if self._looped and in_fit:
             self._stream.reset()
         self._stream.begin()
-        self._looped = True
+        self._looped, self._reader = True, None
         return self._epoch_of_fit() if in_fit else self
 
     def reset(self) -> None:
         """Start a new pass. A pass that has delivered nothing yet stays as it is."""
-        self._mine.batch, self._looped = None, False
+        self._mine.batch, self._looped, self._reader = None, False, None
         self._stream.reset()
 
     def peek(self) -> DataBatch:
         """The batch that comes next, without consuming it."""
+        self._reader = self._reader or readers.meet(self, self._stream)
         return self._data_batch(self._stream.peek())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a saved position. State from other data or settings is refused."""
+        self._reader = None
+        super().load_state_dict(state)
 
     def next(self) -> DataBatch:
         if type(self) is DataLoaderIter and self.__dict__.keys().isdisjoint(_STEPS):
-            batch = self._mine.batch = self._stream.next()
+            batch = self._mine.batch = self._next_batch()
             if batch is None:
                 raise StopIteration
             data_batch = self._data_batch(batch)
@@ -123,7 +138,7 @@ class DataLoaderIter(Adapter, DataIter):
 
     def iter_next(self) -> bool:
         self._mine.batch = None
-        self._mine.batch = self._stream.next()
+        self._mine.batch = self._next_batch()
         return self._mine.batch is not None
 
     def getdata(self) -> list[NDArray]:
@@ -137,6 +152,14 @@ class DataLoaderIter(Adapter, DataIter):
 
     def getindex(self) -> Any:
         return self._mine.batch and self._mine.batch.index
+
+    def _next_batch(self) -> Batch | None:
+        if (reader := self._reader) is None:
+            reader = self._reader = readers.meet(self, self._stream)
+        batch = reader.next_batch(self._stream)
+        if batch is None:
+            self._reader = None  # A reader holds the user's module.
+        return batch
 
     def _epoch_of_fit(self) -> Iterator[DataBatch]:
         """A callback that scores this iterator would otherwise end the epoch without a word."""
@@ -154,19 +177,13 @@ class DataLoaderIter(Adapter, DataIter):
     def _data_batch(self, batch: Batch) -> DataBatch:
         shapes, data_descs, label_descs = self._described
         if batch.shapes != shapes:
-            data_descs, label_descs = self._describe(batch.shapes)
+            data_descs, label_descs = self._stream.pipeline.descriptors(batch.shapes)
             self._described = batch.shapes, data_descs, label_descs
         key, count = batch.bucket_key, len(data_descs)
         # BucketingModule binds each new bucket to these, and takes only None for no labels.
         labels = label_descs[:] if label_descs or key is None else None
         data, label = batch.arrays[:count], batch.arrays[count:]
         return ExactBatch(data, label, batch.pad, batch.index, key, data_descs[:], labels)
-
-    def _describe(self, shapes: Sequence[Shape]) -> tuple[list[DataDesc], list[DataDesc]]:
-        fields, dtypes = self._stream.pipeline.fields, self._stream.pipeline.dtypes
-        layouts = ["NCHW" if layout is None else layout for layout in fields.layouts]
-        descs = list(map(DataDesc, fields.names, shapes, dtypes, layouts))
-        return descs[: fields.data_count], descs[fields.data_count :]
 
     def _as_source(self) -> AdapterSource:
         return AdapterSource("DataLoaderIter", self._stream, ordered=False)

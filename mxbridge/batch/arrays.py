@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any, Sequence, Tuple
 
 import numpy as np
@@ -49,11 +48,10 @@ def make_csr(values: np.ndarray, columns: Any, starts: Any, shape: Sequence[int]
     if not values.size:
         return nd.sparse.zeros("csr", shape, host, values.dtype)
     if columns.max() >= shape[1]:
-        warnings.warn(
-            f"a sparse row has a column index past its width of {shape[1]}, and MXNet will read "
-            "and write outside that row. If the file counts its features from 1, as LibSVM files "
-            "do, give the iterator a data_shape that is one larger.",
-            stacklevel=2,
+        raise ValueError(
+            f"a sparse row has a column index past its width of {shape[1]}, so MXNet would use "
+            "memory outside that row. If the file counts its features from 1, as LibSVM files "
+            "do, give the iterator a data_shape that is one larger."
         )
     return nd.sparse.csr_matrix((values, columns, starts), shape, host, values.dtype)
 

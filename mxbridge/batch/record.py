@@ -38,6 +38,8 @@ class Batch:
     index: Any = None
     #: The rows of filler, which follow the real rows.
     pad: int = 0
+    #: The rows only keep this process in step with others, and one of those has them too.
+    repeated: bool = False
     #: It looks as if a batchify function gave a list of samples where a field should be.
     unstacked: bool = False
     #: To stand after this batch, pass over ``offset`` batches of the source and then ``cut`` rows.
@@ -151,7 +153,8 @@ def join(pieces: Sequence[tuple[Batch, int, int]], axes: Sequence[int]) -> Batch
     ]
     rows = sum(stop - start for _, start, stop in pieces)
     index = None if last.index is None else _join_indices(pieces)
-    return Batch(last.names, joined, rows, owned=True, bucket_key=last.bucket_key, index=index)
+    key, repeated = last.bucket_key, last.repeated
+    return Batch(last.names, joined, rows, False, True, key, index, repeated=repeated)
 
 
 def _join_indices(pieces: Sequence[tuple[Batch, int, int]]) -> Any:

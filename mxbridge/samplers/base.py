@@ -58,10 +58,16 @@ class SeededSampler(abc.ABC):
 
     def sizes(self) -> np.ndarray | None:
         """The rows in each of this part's batches; None if that differs between epochs."""
-        sizes = self._step_sizes()
-        if sizes is None:
-            return None
-        return np.maximum(1, (sizes + (self.num_parts - 1 - self.part_index)) // self.num_parts)
+        sizes = self._step_sizes() + (self.num_parts - 1 - self.part_index)
+        return np.maximum(1, sizes // self.num_parts)
+
+    def fewest_rows(self) -> int:
+        """The rows of the smallest batch of any part, or 0 if a part has to repeat a sample."""
+        return int(self._step_sizes().min(initial=self._step_size)) // self.num_parts
+
+    def repeats(self, epoch: int, start: int = 0) -> Iterator[bool]:
+        """For each of ``batches(epoch, start)``, whether its only sample is another part's too."""
+        return (len(step) <= self.part_index for step in self._steps(epoch, start))
 
     def identity(self) -> dict[str, Any]:
         """Everything that decides which samples each step holds, as flat JSON."""
@@ -83,8 +89,8 @@ class SeededSampler(abc.ABC):
         """The samples of each step, for all parts together."""
 
     @abc.abstractmethod
-    def _step_sizes(self) -> np.ndarray | None:
-        """The length of each array from ``_steps``, if every epoch agrees on it."""
+    def _step_sizes(self) -> np.ndarray:
+        """The length of each array from ``_steps``, before any shuffle of the steps."""
 
     @abc.abstractmethod
     def _settings(self) -> dict[str, Any]:

@@ -65,6 +65,9 @@ class BucketSampler(SeededSampler):
     def __len__(self) -> int:
         return sum(map(len, self._cuts))
 
+    def sizes(self) -> np.ndarray | None:
+        return None if self.shuffle and len(set(self._step_sizes())) > 1 else super().sizes()
+
     def _steps(self, epoch: int, start: int) -> Iterator[np.ndarray]:
         groups, order = self._groups, np.arange(len(self))
         if self.shuffle:
@@ -77,9 +80,8 @@ class BucketSampler(SeededSampler):
             first, stop = self._cuts[group].span(step - firsts[group])
             yield groups[group][first:stop]
 
-    def _step_sizes(self) -> np.ndarray | None:
-        sizes = np.concatenate([cuts.sizes() for cuts in self._cuts])
-        return None if self.shuffle and (sizes != sizes[:1]).any() else sizes
+    def _step_sizes(self) -> np.ndarray:
+        return np.concatenate([cuts.sizes() for cuts in self._cuts])
 
     def _settings(self) -> dict[str, Any]:
         return {

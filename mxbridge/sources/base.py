@@ -36,6 +36,8 @@ class Description(NamedTuple):
     batch_size: int | None = None
     #: The rows in all, where a smaller total should make the batch size smaller too.
     total_rows: int | None = None
+    #: The rows of the smallest batch, where that needn't be the last batch.
+    fewest_rows: int | None = None
     labels: frozenset[Hashable] = frozenset()
     #: Fields that are made up for each batch, and say nothing of the order.
     generated: frozenset[Hashable] = frozenset()
@@ -49,6 +51,12 @@ class Description(NamedTuple):
     default_bucket: tuple[object, Mapping[Hashable, Shape]] | None = None
     #: The settings of the shuffling sampler of ours that decides the order, and its epoch.
     order: tuple[str, int] | None = None
+    #: The source is known to draw an order of its own, which no other source shares.
+    shuffles: bool = False
+    #: Some process gets batches that are ``repeated``.
+    repeats: bool = False
+    #: An extra pass is cheap, and changes no later pass.
+    rereads: bool = False
     #: Other processes take the same steps, and hang if this process leaves a step out.
     lockstep: bool = False
     endless: bool = False
@@ -129,10 +137,22 @@ def too_short(name: str, skip: int) -> ValueError:
     )
 
 
+class OtherOrderError(ValueError):
+    """A saved position would mean other rows here than it did when it was saved."""
+
+
+def other_order(name: str) -> OtherOrderError:
+    return OtherOrderError(
+        f"this {name} can't reproduce the order it had when the state was saved, so going on would "
+        "repeat or miss rows. Start the epoch again, without the state. A Gluon loader with an "
+        "EpochSampler resumes exactly."
+    )
+
+
 def check_order(name: str, plan: PassPlan, skip: int, checksum: int) -> None:
-    """Note how a pass begins, and warn if the pass began differently when it was saved."""
+    """Note how a pass begins, and refuse a position in a pass that began differently."""
     if skip and plan.get("checksum", checksum) != checksum:
-        warn_of_other_order(name)
+        raise other_order(name)
     plan["checksum"] = checksum
 
 

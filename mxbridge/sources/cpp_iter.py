@@ -4,17 +4,21 @@
   behind those rows. So the filler of one pass is carried to the front of the next.
 * A ``reset()`` in mid-pass can't be trusted. The thread that reads ahead may have wrapped already,
   and the text parsers first give what is left of their current chunk. So a pass is read to its end.
-* ImageRecordIter leaves old values of ``pad`` on full batches, a last one included.
+* ImageRecordIter leaves old values of ``pad`` on full batches, a last one included. With
+  ``round_batch`` off, it reports no ``pad`` at all over rows that it has not written.
+* The text parsers misread numbers such as 1.05e+02, as 104.99999.
 """
 
 from __future__ import annotations
 
 import contextlib
-import warnings
-from typing import Any, Hashable, Iterator, List, NamedTuple, Tuple
+import functools
+import threading
+from typing import Any, Callable, Hashable, Iterator, List, NamedTuple, Tuple
 
 import numpy as np
 from mxnet.io import DataBatch, MXDataIter
+from mxnet.ndarray import NDArray
 
 from ..batch import host
 from ..batch.arrays import is_csr
@@ -25,6 +29,8 @@ from .inspection import cores_of, shadowed
 
 # The thread reads at most 16 batches ahead, so it can't reach the end of a file this long at once.
 _LONG = 24
+# The bits of a NaN that no file holds.
+_UNWRITTEN = 0x7FC0BEEF
 #: Rows ``start:stop`` of batches that nothing will overwrite.
 _Rows = List[Tuple[Batch, int, int]]
 
@@ -68,13 +74,18 @@ class MXDataIterSource(DataIterSource):
         #: Set once all batches are known to look alike. The iterator's threads fill the CPU, so
         #: the time spent describing each batch anew would be taken from those threads.
         self._names: tuple[Hashable, ...] = ()
-        self._checks_labels = True
+        #: The batch that a C++ iterator last gave to this source's call on the user's class.
+        self._inner: DataBatch | None = None
+        #: The label buffers that hold ``_UNWRITTEN``, by address, and the last batch's such rows.
+        self._stamped: set[int] = set()
+        self._unwritten: int | None = None
 
     @property
     def description(self) -> Description:
         own, bare = super().description, isinstance(self._iterator, MXDataIter)
         length = Length.of(self._total, self._size) if bare and self._total else own.length
-        return own._replace(length=length, steady=bare, background=True)
+        rereads = bare and not self._images
+        return own._replace(length=length, steady=bare, background=True, rereads=rereads)
 
     def read(self, plan: PassPlan, skip: int) -> Iterator[Batch]:
         it = self._iterator  # A user's class may read its C++ iterator from a thread of its own.
@@ -139,13 +150,15 @@ class MXDataIterSource(DataIterSource):
             filler = seen - self._total if carried and self._total else read.pad
             if filler not in (0, read.pad):
                 raise self._lost_count()
+            if self._images and not (filler or self._wraps):
+                filler = seen - self._total if self._total else self._count_unwritten()
+                self._wraps = False if filler else None
             self._total = seen - filler
             queue.append((read.batch, 0, read.batch.rows - filler))
             if filler and self._wraps is None:
                 self._wraps = self._images or _wrapped(before, read)
             if not filler or self._wraps is not None:
                 self._carry = _last_rows(read, filler if self._wraps else 0)
-        self._checks_labels = False
         if self._total and self._total < self._size:
             # With fewer rows than a batch, a later wrap would overrun the file and fail.
             self._only_batch = self._pop(queue)
@@ -219,24 +232,64 @@ class MXDataIterSource(DataIterSource):
         self._resets_itself = item is None and bool(self._core._debug_at_begin)
         if item is None:
             return None
-        ids = getattr(item, "index", None)
         if self._names:
             fields = [host.duplicate(host.view(array)) for array in item.data + item.label]
-            batch = Batch(self._names, fields, self._size, owned=True, index=ids)
+            batch = Batch(self._names, fields, self._size, owned=True, index=item.index)
         else:
             batch = self._records.read(item, trim=False)
             if self._iterator is self._core and not any(map(is_csr, batch.arrays)):
                 self._names = batch.names
-        return _Read(batch, getattr(item, "pad", None) or 0, ids)
+        if self._images and self._iterator is self._core and not self._total:
+            self._stamp(item)
+        pad, ids = getattr(item, "pad", None) or 0, getattr(item, "index", None)
+        if self._inner is not None and not pad:  # The class may have dropped both.
+            pad, ids = self._inner.pad, self._inner.index
+            if pad and batch.rows != self._size:
+                if self._images or ids[-pad] == 0:
+                    raise self._lost_count("cuts off rows that its next pass would lack")
+                pad = 0
+        return _Read(batch, pad, ids)
 
     def _next(self) -> DataBatch | None:
         if self._first:
             return self._first.pop()
-        if self._items is not None:
+        with contextlib.ExitStack() as stack:
+            self._inner = None
+            for core in self._cores:
+                watched = functools.partial(self._next_of, core.next, threading.get_ident())
+                stack.enter_context(shadowed(core, next=watched))
+            if self._items is None:
+                # A class's own __iter__ may begin with a reset, which would be one too many.
+                at_start = [c for c in self._cores if c.first_batch or c._debug_at_begin]
+                stack.enter_context(_ignoring_reset(at_start))
             return super()._next()
-        # A class's own __iter__ may begin with a reset, which would be one too many.
-        with _ignoring_reset([c for c in self._cores if c.first_batch or c._debug_at_begin]):
-            return super()._next()
+
+    def _next_of(self, stock_next: Callable[[], DataBatch], reading_thread: int) -> DataBatch:
+        """Stands in for a C++ iterator's ``next``, to see each batch before a user's class does."""
+        batch = stock_next()
+        if not self._images:
+            for array in batch.data + batch.label:
+                _mend_whole_numbers(array)
+        if threading.get_ident() == reading_thread:
+            self._inner = batch
+        return batch
+
+    def _stamp(self, batch: DataBatch) -> None:
+        """Count the rows that still hold our stamp, and stamp the buffer for its next use."""
+        bits = host.view(batch.label[0]).view(np.uint32).reshape(self._size, -1)[:, 0]
+        known = bits.ctypes.data in self._stamped
+        self._unwritten = int((bits == _UNWRITTEN).sum()) if known else None
+        self._stamped.add(bits.ctypes.data)
+        bits[:] = _UNWRITTEN
+
+    def _count_unwritten(self) -> int:
+        """The last batch's garbage rows. A short file takes more passes until a buffer recurs."""
+        while self._unwritten is None:
+            self._core.reset()
+            for batch in self._core:
+                self._stamp(batch)
+        self._mark(self._core)
+        return self._unwritten
 
     def _reset(self) -> None:
         if not self._resets_itself:
@@ -245,8 +298,7 @@ class MXDataIterSource(DataIterSource):
 
     def _pop(self, queue: _Rows) -> Batch:
         """Take a full batch from the queue's front, or all that is left."""
-        fields = self._records.description
-        wanted, taken = fields.batch_size or self._size, []
+        wanted, taken = self._size, []
         while wanted and queue:
             batch, start, stop = queue.pop(0)
             if stop - start > wanted:
@@ -258,9 +310,6 @@ class MXDataIterSource(DataIterSource):
             batch = join(taken, self._records.axes)
         if self._images:
             batch.index = None
-        elif self._checks_labels:
-            labels = [a for n, a in zip(batch.names, batch.arrays) if n in fields.labels]
-            self._checks_labels = all(map(_check_classes, labels))
         return batch
 
     def _lost_count(self, how: str = "gives a different number of rows in each pass") -> Exception:
@@ -278,23 +327,15 @@ def _ignoring_reset(cores: list[MXDataIter]) -> contextlib.ExitStack:
     return stack
 
 
-def _check_classes(labels: Any) -> bool:
-    """Warn of whole numbers that the parser has missed. Returns whether to look at later ones."""
-    if is_csr(labels) or labels.dtype != np.float32:
-        return False
-    whole = np.rint(labels)
-    if labels.tobytes() == whole.tobytes():
-        return True
-    # Above 2^16, an honest fraction can be as close as that.
-    if np.abs(whole).max() < 2**16 and (abs(labels - whole) <= abs(whole) * 2**-22).all():
-        warnings.warn(
-            f"a label is {labels[labels != whole][0]!s}, and the others are whole numbers or as "
-            "near to one. MXNet's parser misreads numbers such as 1.05e+02, and its losses and "
-            "metrics cut 104.99999 down to class 104. Write the labels as integers, as in "
-            "np.savetxt(path, labels, fmt='%d').",
-            stacklevel=2,
-        )
-    return False
+def _mend_whole_numbers(array: NDArray) -> None:
+    """Round each column that is whole to within the parser's error. Losses and Embedding cut."""
+    if array.ndim <= 2 and array.dtype == np.float32 and not is_csr(array):
+        values = host.view(array)
+        whole = np.rint(values)
+        if (whole != values).any():
+            with np.errstate(invalid="ignore"):
+                near = abs(values - whole) <= np.minimum(abs(whole), 2**19) * 2**-22
+            np.copyto(values, whole, where=near.all(0))
 
 
 def _count(rows: _Rows) -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import numbers
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Optional, Sequence
 
@@ -129,13 +128,11 @@ def read_batch(
     if pad and type(batch) is not ExactBatch:
         pad = _filler(pad, rows, size)
         if pad and pad == rows:
-            warnings.warn(
-                f"a batch of {rows} rows reports pad={pad}, which would leave it no real row, so "
-                "all its rows are kept. Have the iterator set pad to the number of filler rows in "
-                "the batch that it returns; if this one is right, leave the batch out.",
-                stacklevel=2,
+            raise ValueError(
+                f"a batch of {rows} rows reports pad={pad}, which would leave it no real row. If "
+                "that is right, have the iterator leave the batch out. If pad describes the next "
+                "batch, have the iterator compute pad before it moves its cursor."
             )
-            pad = 0
     pad, index = pad or 0, getattr(batch, "index", None)
     return Contents(data, label, own_data, own_label, rows - pad, pad, index, key, size, count)
 

@@ -45,6 +45,7 @@ class DataIterSource(Source):
             identity={"samples": rows},
             steady=self._is_stock,
             continues=self._rolls_over,
+            shuffles=self._is_stock and bool(iterator.shuffle),
         )
 
     def read(self, plan: PassPlan, skip: int) -> Iterator[Batch]:
@@ -141,7 +142,7 @@ class DataBatchReader:
         self.description = self.description._replace(
             labels=frozenset(batch.names[len(found.data) :]),
             layouts={desc.name: desc.layout for desc in descs if desc.layout is not None},
-            batch_size=max(given, found.size or nominal) or None,
+            batch_size=found.size or nominal or None,
             default_bucket=None if key is None else (key, widest),
         )
         # batch_size may be one device's. A DataDesc that is given no layout has NCHW.

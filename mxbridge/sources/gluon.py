@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import dataclasses
 import functools
 import itertools
 import os
@@ -19,12 +20,14 @@ from ..fetch import stock_pool
 from ..fetch.fetcher import Fetcher
 from ..fetch.workers import Workers
 from ..samplers.base import SeededSampler
-from .base import Description, Length, PassPlan, Source, check_order, len_of, too_short
-from .inspection import holds_record_reader, lock_on
+from .base import Description, Length, PassPlan, Source, check_order, len_of, other_order, too_short
+from .inspection import holds_record_reader, kind_of, lock_on
 
 #: The samples of each batch of a pass.
 Indices = Iterator[Iterable[int]]
 _LOOP = "__iter__", "_prefetch_iter", "refresh"
+# A sampler that returns one of these iterators has drawn its whole pass already.
+_LISTED: tuple[type, ...] = type(iter([])), type(iter(()))
 
 
 def is_stock_loader(loader: Any) -> bool:
@@ -83,9 +86,10 @@ class GluonSource(Source):
             plan["begun"] = True
             yield from map(unpack, begun)
             return
-        if plan.get("begun"):  # That pass's order was drawn before any state could be saved.
-            check_order("DataLoader with auto_reload=True", {"checksum": None}, skip, 0)
-        yield from self._load(fetcher, self._order.start(plan, skip), plan, skip)
+        if skip and plan.get("begun"):  # That order was drawn before any state could be saved.
+            raise other_order("DataLoader with auto_reload=True")
+        batches = self._load(fetcher, self._order.start(plan, skip), plan, skip)
+        yield from self._order.marked(batches, plan, skip)
 
     def _load(self, fetcher: Fetcher, order: Indices, plan: PassPlan, skip: int) -> Iterable[Batch]:
         loader = self._loader
@@ -102,7 +106,7 @@ class GluonSource(Source):
             if isinstance(self._order, SamplerOrder):
                 _use_up_seed()
             self._workers = Workers(loader._dataset, loader._batchify_fn, loader._num_workers)
-        seed = (plan["seed"], plan["number"])
+        seed: Any = plan["seed"], plan["number"], *plan.get("source", ())
         return self._workers.load(order, seed, skip, loader._prefetch, loader._timeout)
 
 
@@ -124,15 +128,18 @@ class SamplerOrder:
         self._next: PassPlan = {}
         #: The newest plan. NumPy's generator is set only for a plan from elsewhere.
         self._planned: PassPlan = {}
+        #: The rows in each batch of the current pass, if the sampler has shown them all.
+        self._sizes: list[int] = []
 
     def describe(self, source: Description) -> Description:
         sampler, length = self._sampler, Length(len_of(self._sampler))
         if self._inner is None:
-            size = getattr(sampler, "batch_size", getattr(sampler, "_batch_size", None))
-            if isinstance(sampler, (list, tuple)):
-                size = max(map(len, sampler), default=None)
+            # No attribute tells another sampler's batch size. GluonNLP's may count tokens.
             own = {**source.identity, "sampler": type(sampler).__name__}
-            return source._replace(length=length, identity=own, batch_size=size)
+            size, fewest = max(self._sizes, default=None), min(self._sizes, default=None)
+            if isinstance(sampler, BatchSampler):
+                size = sampler._batch_size
+            return source._replace(length=length, identity=own, batch_size=size, fewest_rows=fewest)
         size, policy = sampler._batch_size, sampler._last_batch
         rows = len_of(self._inner) if policy == "keep" else None
         own = {"sampler": type(self._inner).__name__, "sampler last_batch": policy}
@@ -141,6 +148,7 @@ class SamplerOrder:
             identity={**source.identity, **own},
             batch_size=size,
             total_rows=rows if self._is_usual else None,
+            shuffles=type(self._inner) is RandomSampler,
         )
 
     def plan(self) -> PassPlan:
@@ -178,12 +186,17 @@ class SamplerOrder:
                 np.random.shuffle(order := np.arange(len(order)))
             return (order[at : at + size] for at in range(skip * size, len(sampler) * size, size))
         batches = iter(sampler)
-        head = list(itertools.islice(batches, 1))
-        checksum = zlib.crc32(" ".join(str(index) for batch in head for index in batch).encode())
+        drawn = type(batches) in _LISTED or kind_of(sampler, "gluonnlp", "FixedBucketSampler")
+        head = list(itertools.islice(batches, None if drawn else 1))
+        self._sizes = list(map(len, head)) if drawn else []
+        checksum = zlib.crc32(" ".join(str(row) for batch in head[:1] for row in batch).encode())
         check_order(type(sampler).__name__, plan, skip, checksum)
         batches = itertools.chain(head, batches)
         if sum(1 for _ in itertools.islice(batches, skip)) < skip:
             raise too_short("DataLoader", skip)
+        return batches
+
+    def marked(self, batches: Iterable[Batch], plan: PassPlan, skip: int) -> Iterable[Batch]:
         return batches
 
 
@@ -202,6 +215,8 @@ class SeededOrder:
             # The sampler states the rows of a whole step, which a job of another size keeps.
             identity={**source.identity, **own, "batch_size": None},
             batch_size=sampler.batch_size,
+            fewest_rows=max(1, sampler.fewest_rows()),
+            repeats=not sampler.fewest_rows(),
             order=(repr(own), self._epoch) if sampler.shuffle else None,
         )
 
@@ -209,14 +224,21 @@ class SeededOrder:
         return {"seed": int(self._sampler.seed), "number": int(self._sampler.epoch)}
 
     def check(self, plan: PassPlan, skip: int) -> None:
-        whole("seed", plan["seed"], 0)
-        whole("number", plan["number"], 0)
+        for number in [plan["seed"], plan["number"], *plan.get("source", ())]:
+            whole("each number", number, 0)
         if skip > len(self._sampler):
             raise too_short("DataLoader", skip)
 
     def start(self, plan: PassPlan, skip: int) -> Indices:
         self._epoch, self._sampler.epoch = plan["number"], plan["number"] + 1
         return self._sampler.batches(self._epoch, skip)
+
+    def marked(self, batches: Iterable[Batch], plan: PassPlan, skip: int) -> Iterable[Batch]:
+        """The planned pass's batches, each of which says whether it is ``repeated``."""
+        if self._sampler.fewest_rows():
+            return batches
+        pairs = zip(batches, self._sampler.repeats(plan["number"], skip))
+        return (dataclasses.replace(batch, repeated=repeated) for batch, repeated in pairs)
 
 
 def _use_up_seed() -> None:

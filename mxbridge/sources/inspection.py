@@ -5,14 +5,12 @@ from __future__ import annotations
 import contextlib
 import inspect
 import itertools
-import sys
 import threading
 import weakref
 from typing import Any, Iterator
 
 from mxnet.image import ImageDetIter, ImageIter
 from mxnet.io import DataIter, MXDataIter, NDArrayIter, ResizeIter
-from mxnet.module import BaseModule
 from mxnet.recordio import MXRecordIO
 from mxnet.rnn import BucketSentenceIter
 
@@ -167,11 +165,3 @@ def cores_of(iterator: object) -> list[MXDataIter]:
     size = getattr(iterator, "batch_size", None)
     cores = [each for each in held_by(iterator) if isinstance(each, MXDataIter)]
     return [core for core in cores if size in (None, 0, core.batch_size)]
-
-
-def called_by_fit() -> bool:
-    """Stock ``fit`` makes the same calls as ``predict(reset=False)``, but needs a whole pass."""
-    frame: Any = sys._getframe(1)
-    while frame and frame.f_code.co_name == "__iter__":  # Ours, a subclass's or a wrapper's.
-        frame = frame.f_back
-    return bool(frame) and frame.f_code is BaseModule.fit.__code__

@@ -44,6 +44,7 @@ class IterableSource(Source):
             own = own._replace(length=Length(len_of(iterable)))
         repeats = type(iterable) is itertools.repeat and operator.length_hint(iterable, -1) < 0
         own = own._replace(
+            rereads=type(iterable) in (list, tuple),
             endless=repeats or type(iterable) is itertools.cycle,
             background=any(getattr(iterable, name, 0) for name in ("num_workers", "_num_workers")),
         )
@@ -57,6 +58,7 @@ class IterableSource(Source):
         iterable, batches = self._iterable, self._batches(plan)
         if self._order:
             self._order.check(plan, 0)
+            batches = iter(self._order.marked(batches, plan, 0))
         if not (self._is_own_iterator or getattr(iterable, "persistent_workers", False)):
             return batches
         # All readers share one place, which Deep500's samplers show as batch_idx.
@@ -137,6 +139,8 @@ def _describe_torch(loader: Any) -> Description:
         # A full first batch tells better, since a collate_fn may make any number of rows.
         batch_size=size if streams or length.batches == 1 else None,
         total_rows=length.last_rows if length.batches == 1 else None,
+        # Two loaders whose generators were seeded alike do share an order.
+        shuffles=kind_of(loader.sampler, "torch", "RandomSampler") and not loader.sampler.generator,
     )
 
 

@@ -6,15 +6,16 @@ import dataclasses
 import itertools
 from typing import Any, Callable, Hashable, Iterator, Mapping, Sequence
 
-from mxnet.io import PrefetchingIter, ResizeIter
+from mxnet.io import NDArrayIter, PrefetchingIter, ResizeIter
 
 from ..batch.record import Batch, is_numeric, refuse_unstacked
 from .base import Description, Length, PassPlan, Source, Stated
+from .inspection import rolls_over
 
 #: How the flags of the parts' descriptions combine.
 _FLAGS: dict[str, Callable[[Iterator[bool]], Any]] = {
-    **dict.fromkeys(["steady", "batch_major", "endless", "seeks"], all),
-    **dict.fromkeys(["continues", "background", "lockstep"], any),
+    **dict.fromkeys(["steady", "batch_major", "endless", "seeks", "rereads"], all),
+    **dict.fromkeys(["continues", "background", "lockstep", "shuffles", "repeats"], any),
 }
 
 
@@ -90,13 +91,14 @@ class MergedSource(Source):
 
     def plan(self) -> PassPlan:
         plans = [part.plan() for part in self._parts]
-        # Samplers with one seed pair rows only in the same epoch. A look at one of the loaders, or
-        # an error before the others had started, leaves that loader's sampler ahead.
-        seeded = [plan for plan in plans if plan.keys() == {"seed", "number"}]
+        seeded = list(_seeded_plans(plans))
         latest = dict(sorted((plan["seed"], plan["number"]) for plan in seeded))
-        plans = [
-            {**plan, "number": latest[plan["seed"]]} if plan in seeded else plan for plan in plans
-        ]
+        for number, plan in enumerate(seeded):
+            # Samplers with one seed pair rows only in the same epoch. A look at one loader, or an
+            # error before the others had started, leaves that loader's sampler ahead.
+            plan["number"] = latest[plan["seed"]]
+            if number:  # The loaders' workers would otherwise make the same random draws.
+                plan["source"] = [number]
         return {"parts": plans} if any(plans) else {}
 
     def read(self, plan: PassPlan, skip: int) -> Iterator[Batch]:
@@ -129,9 +131,15 @@ class MergedSource(Source):
             yield self._combine(batches, described, step)
 
     def _check_orders(self) -> None:
-        """Refuse like samplers in unlike epochs, which lay too deep for ``plan`` to reach."""
+        """Refuse own shuffles, and like samplers in unlike epochs that ``plan`` can't reach."""
         seen: dict[str, tuple[int, int]] = {}
         for number, part in enumerate(self._parts):
+            if part.description.shuffles and len(self._parts) > 1:
+                raise ValueError(
+                    f"{self._title(number)} shuffles by itself, so its rows wouldn't pair with the "
+                    "other sources'. Use Gluon loaders, and give each an EpochSampler with "
+                    "shuffle=True and the same seed, or other seeds if the rows needn't pair."
+                )
             if (order := part.description.order) is not None:
                 other, theirs = seen.setdefault(order[0], (number, order[1]))
                 if theirs != order[1]:
@@ -161,6 +169,7 @@ class MergedSource(Source):
             counts[0],
             owned=owned + [False] * len(made),
             bucket_key=batches[0].bucket_key,
+            repeated=any(batch.repeated for batch in batches),
             index=next((batch.index for batch in batches if batch.index is not None), None),
         )
 
@@ -195,6 +204,17 @@ class MergedSource(Source):
         return f"source {number} ({self._parts[number].description.name})"
 
 
+def _seeded_plans(plans: list[PassPlan]) -> Iterator[PassPlan]:
+    """The plans of our samplers at any depth. Each is replaced by a copy that may be changed."""
+    for place, plan in enumerate(plans):
+        if "parts" in plan:
+            plans[place] = {"parts": list(plan["parts"])}
+            yield from _seeded_plans(plans[place]["parts"])
+        elif plan.keys() - {"source"} == {"seed", "number"}:
+            plans[place] = dict(plan)
+            yield plans[place]
+
+
 class PrefetchedSource(MergedSource):
     """``PrefetchingIter``: its iterators in step, under its names, read by our own thread.
 
@@ -224,7 +244,13 @@ class PrefetchedSource(MergedSource):
         for ready, thread in zip(self._outer.data_ready, self._outer.prefetch_threads):
             while thread.is_alive() and not ready.wait(0.05):
                 pass
+        for each in self._outer.iters:
+            if type(each) is NDArrayIter and each.cursor == 0 and not rolls_over(each):
+                each.cursor = -each.batch_size  # A reset would draw another shuffle than stock's.
         return super().read(plan, skip)
+
+    def _check_orders(self) -> None:
+        """A program that stock MXNet runs decides for itself whether its rows have to pair."""
 
 
 class ResizedSource(Source):
@@ -238,7 +264,8 @@ class ResizedSource(Source):
     def description(self) -> Description:
         inner = self._inner.description._replace(length=Length(self._outer.size), identity={})
         continues = inner.continues or not self._outer.reset_internal
-        return inner._replace(total_rows=None, endless=False, continues=continues, seeks=False)
+        inner = inner._replace(total_rows=None, endless=False, seeks=False, rereads=False)
+        return inner._replace(continues=continues)
 
     def read(self, plan: PassPlan, skip: int) -> Iterator[Batch]:
         if self._outer.reset_internal:

@@ -38,7 +38,7 @@ class AdapterOptions:
             for name in ("num_batches", "num_samples")
         )
         self.last_batch = policy = given["last_batch"]
-        if policy not in (policies := ["pad", "keep", "discard"][not self.for_module :]):
+        if policy not in (policies := ["auto", "pad"] * self.for_module + ["keep", "discard"]):
             hint = " Give it to the loader instead." if "roll" in str(policy) else ""
             raise ValueError(f"last_batch must be one of {policies}, not {policy!r}.{hint}")
         #: Rows may move between two batches, which then aren't the source's batches one for one.
@@ -114,6 +114,8 @@ class FieldPicker:
         # A Gluon loop gets strings as they are.
         text = not options.for_module and not all(map(is_text, values))
         self._text = {name for name, value in zip(names, values) if text and is_text(value)}
+        #: A dict's strings, which a saved state doesn't list among its fields.
+        self.unsaved = {n for n in self._text if not (first.ordered or isinstance(n, int))}
         self.keep_types([dtype if dtype is None else checked_dtype(dtype) for dtype in dtypes])
         # A Gluon loop can take a batch without boxes, but Module has no shape to bind for it.
         self._filled = len(names) if options.for_module else 1

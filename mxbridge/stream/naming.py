@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import Any, Hashable, Mapping, NamedTuple
 
-from ..batch.record import Batch, is_numeric
+from ..batch.record import Batch, is_numeric, is_text
 
 
 class Wanted(NamedTuple):
@@ -50,16 +50,16 @@ def settle(wanted: list[Wanted], batch: Batch) -> list[Wanted]:
 
 
 def every_field(batch: Batch, labels: frozenset[Hashable]) -> list[Wanted]:
-    """All of a tuple's fields, or all of a dict's arrays: data first, then labels."""
+    """All of a tuple's fields, or a dict's arrays and strings: data first, then labels."""
     found = [
         Wanted(name, name, name in labels, False)
         for name, value in zip(batch.names, batch.arrays)
-        if batch.ordered or isinstance(name, int) or is_numeric(value)
+        if batch.ordered or isinstance(name, int) or is_numeric(value) or is_text(value)
     ]
     if not found:
         raise TypeError(
             f"a batch must hold an array of numbers, but its fields {list(batch.names)} hold only "
-            "strings or other objects. Encode them as numbers in the source."
+            "other objects. Encode them as numbers in the source."
         )
     return sorted(found, key=lambda wanted: wanted.is_label)
 

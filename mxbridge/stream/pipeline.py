@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import zlib
 from collections import deque
-from typing import Iterator, Optional, Tuple, Union
+from typing import Iterator, Optional, Sequence, Tuple, Union
 
 import numpy as np
+from mxnet.io import DataDesc
 from mxnet.ndarray import NDArray
 
 from ..batch import arrays
-from ..batch.record import Batch
+from ..batch.record import Batch, Shape
 from ..sources.base import Description, Length, PassPlan, Source, check_order, too_short
 from .fields import AdapterOptions, FieldPicker
-from .last_batch import LastBatch
+from .last_batch import LastBatch, joined
 
 #: A pass, the source's batches to pass over, and the rows to pass over in the batch after those.
 Place = Tuple[PassPlan, int, int]
@@ -33,7 +34,7 @@ class Pipeline:
 
     def __init__(self, source: Source, options: AdapterOptions) -> None:
         self.source, self.options = source, options
-        self.started = False
+        self.started = self._has_fields = False
 
     @property
     def description(self) -> Description:
@@ -53,15 +54,15 @@ class Pipeline:
         """The source's batches that have rows, with the wanted fields as NDArrays."""
         wanted, given = self.options.num_samples, 0
         for offset, batch in enumerate(self.source.read(plan, skip), skip + 1):
-            if self.started:
+            if self._has_fields:
                 self.fields.prepare(batch)
             else:
-                self._learn(batch)
+                self._learn_fields(batch)
             batch.offset, given = offset, given + batch.rows
             if wanted and given >= wanted:
                 if given - batch.rows >= wanted:
                     raise self._miscounted("a whole batch beyond that")
-                yield self.last_batch.joined([(batch, 0, wanted - given + batch.rows)])
+                yield joined([(batch, 0, wanted - given + batch.rows)], self.fields.axes)
                 if self.source.description.endless:
                     return
             elif batch.rows:
@@ -69,31 +70,36 @@ class Pipeline:
         if wanted and given < wanted:
             raise self._miscounted(f"only {given} rows")
 
+    def descriptors(self, shapes: Sequence[Shape]) -> tuple[list[DataDesc], list[DataDesc]]:
+        """``provide_data`` and ``provide_label`` for a batch with these shapes."""
+        layouts = ["NCHW" if layout is None else layout for layout in self.fields.layouts]
+        descs = list(map(DataDesc, self.fields.names, shapes, self._dtypes, layouts))
+        return descs[: self.fields.data_count], descs[self.fields.data_count :]
+
     def _miscounted(self, found: str) -> ValueError:
         return ValueError(
             f"num_samples is {self.options.num_samples}, but this {self.description.name} gave "
             f"{found}. Pass the number of rows in one pass; for shorter passes use num_batches."
         )
 
-    def _learn(self, first: Batch) -> None:
-        source, samples = self.description, first.rows
-        fields = self.fields = FieldPicker(source, first, self.options)
-        fields.prepare(first)
-        if not first.rows:
-            return
+    def _learn_fields(self, first: Batch) -> None:
+        samples, self.fields = first.rows, FieldPicker(self.description, first, self.options)
+        self.fields.prepare(first)
         #: A batchify_fn may make any number of rows from the samples that it is given.
         self.counts_rows = samples in (0, first.rows)
-        size = max(first.rows, int(source.batch_size or 0) * self.counts_rows)
-        self.last_batch = LastBatch(source, size, fields.axes, self.options)
-        if self.options.for_module:
-            self.dtypes = [np.dtype(array.dtype) for array in first.arrays]
-            fields.keep_types(self.dtypes)
-        widest = fields.default_bucket[1] if fields.default_bucket else {}
-        #: The shapes of a full batch, in the largest bucket.
-        self.shapes = [
-            arrays.with_length(widest.get(name, own), axis, self.last_batch.size)
-            for name, own, axis in zip(first.names, first.shapes, fields.axes)
-        ]
+        if first.rows and self.options.for_module:
+            self._dtypes = [np.dtype(array.dtype) for array in first.arrays]
+            self.fields.keep_types(self._dtypes)
+        self._has_fields = first.rows > 0
+
+    def start(self, first: Batch, current: Pass) -> None:
+        """Settle the batch size, which Module binds to and divides its gradients by."""
+        source = self.description
+        size = int(source.batch_size or 0) * self.counts_rows
+        # The first batch may be a short one.
+        if not size and self.options.for_module and isinstance(second := current.look(1), Batch):
+            size = second.rows
+        self.last_batch = LastBatch(source, max(size, first.rows), first, self.fields, self.options)
         self.started = True
 
 
@@ -107,6 +113,9 @@ class Pass:
         self._ahead: deque[Item] = deque()
         #: The batch before those ahead, where its rows may be needed as filler.
         self.before: Batch | None = None
+        count, last_rows = self.description.length
+        #: A batch with an offset below this one is known to have no short batch behind it.
+        self.calm = count - 2 if count and last_rows and not self.description.bucket_keys else 0
 
     def look(self, distance: int) -> Item:
         """The source's batch that many behind the next one, or whatever ends the pass first."""
@@ -140,6 +149,8 @@ class Pass:
         if not self.description.seeks and isinstance(first := self.look(0), Batch):
             check_order(name, plan, offset or cut, self._checksum(first))
         while self.place[1] < offset and isinstance(item := self.look(0), Batch):
+            if item.offset > offset:  # The batches in between were empty.
+                break
             self.before = item
             self.move_past(item)
         # A source that goes on from pass to pass has passes of several lengths.
@@ -167,6 +178,8 @@ def open_pass(pipeline: Pipeline, place: Place, begun: Pass | None = None) -> Pa
     reusable = begun and not begun.description.seeks and plan.keys() <= {"checksum"}
     current = begun if begun and reusable else Pass(pipeline, plan, offset)
     first = current.look(0)
+    if isinstance(first, Batch) and not pipeline.started:
+        pipeline.start(first, current)
     if current.place[1] and isinstance(first, Batch) and pipeline.last_batch.borrows(first.rows):
         current = Pass(pipeline, plan, offset - 1)  # As an unbroken pass would have that batch.
     current.skip_to(place)

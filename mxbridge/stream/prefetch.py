@@ -11,6 +11,7 @@ import functools
 import itertools
 import queue
 import threading
+import zlib
 from typing import Callable, Iterator
 
 import mxnet as mx
@@ -91,6 +92,9 @@ class ReadAhead:
         # Another thread has MXNet's defaults, not the caller's settings.
         self._np_mode = mx.util.is_np_shape(), mx.util.is_np_array()
         self._ctx = mx.Context(mx.current_context())
+        # MXNet's generators are per thread too. A shuffle draws from none that Dropout uses.
+        drawn = mx.nd.random.shuffle(mx.nd.arange(16, ctx=mx.cpu())).asnumpy()
+        self._seed = zlib.crc32(drawn.data) >> 1
 
     def __iter__(self) -> ReadAhead:
         return self
@@ -116,6 +120,7 @@ class ReadAhead:
     def run(self) -> None:
         try:
             mx.util.set_np(*self._np_mode)
+            mx.random.seed(self._seed, mx.cpu())
             with self._ctx:
                 for made in itertools.count():
                     if made >= self._depth:

@@ -1,4 +1,4 @@
-"""The saved form of a position. ``docs/resuming.rst`` describes the format."""
+"""The saved form of a position. ``docs/protocol.rst`` describes the format."""
 
 from __future__ import annotations
 
@@ -75,17 +75,21 @@ def parse(state: Mapping[str, Any], pipeline: Pipeline) -> Position:
 
 
 def settings(pipeline: Pipeline) -> dict[str, object]:
-    source, size = pipeline.description, pipeline.last_batch.size
-    shapes = zip(pipeline.shapes, pipeline.fields.axes)
-    rows = [shape[:axis] + shape[axis + 1 :] if axis >= 0 else shape for shape, axis in shapes]
+    source, size, fields = pipeline.description, pipeline.last_batch.size, pipeline.fields
+    rows = {
+        str(name): shape[:axis] + shape[axis + 1 :] if axis >= 0 else shape
+        for name, shape, axis in zip(fields.names, pipeline.last_batch.shapes, fields.axes)
+        if name not in fields.unsaved
+    }
     return {
         "source": source.name,
-        "fields": [str(name) for name in pipeline.fields.names],
-        "batch_size": size,
+        "fields": list(rows),
+        # A size that the first batches gave may be another under another shuffle.
+        "batch_size": source.batch_size and size,
         "last_batch": pipeline.options.last_batch,
         "num_batches": pipeline.options.num_batches,
         # In batches of one, samples of several shapes stack too.
-        "row shapes": rows if source.steady and size > 1 else None,
+        "row shapes": list(rows.values()) if source.steady and size > 1 else None,
         **source.identity,
     }
 
@@ -98,14 +102,15 @@ def _differences(state: Mapping[str, Any], pipeline: Pipeline) -> list[str]:
         saved["row shapes"] = state.get("row shapes", saved.get("row shapes"))
         if state["skip"]:
             own["cut for"] = [pipeline.last_batch.size, *pipeline.options.loads]
-        if not pipeline.description.seeks:
-            # That release went by an iterator's attribute. The checksum shows another size.
+        if not pipeline.description.seeks or "checksum" in state["lap"]:
+            # That release went by the source's attribute. The checksum shows another size.
             saved = {key: saved[key] for key in saved if not key.endswith("batch_size")}
     pairs = [(key, own.get(key), saved.get(key)) for key in {**saved, **own}]
     return [
         f"{key} is {here!r} here and {there!r} in the state"
         for key, here, there in pairs
         if here != there and not (key.endswith(optional) and None in (here, there))
+        if not (here == "auto" and there in ("pad", "keep"))  # All three deliver the same rows.
     ]
 
 

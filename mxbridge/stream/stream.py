@@ -14,9 +14,10 @@ from typing import Any, Callable, Mapping, TypeVar, cast
 from ..batch.record import Batch
 from ..fetch import forking
 from ..sources import open_source
-from ..sources.base import Description, Length, Source, taken_over, warn_of_other_order
+from ..sources.base import Description, Length, Source, other_order, taken_over
 from . import state
 from .fields import AdapterOptions
+from .last_batch import ReaderNeeds
 from .pipeline import Item, Pass, Pipeline, Place, open_pass
 from .prefetch import Prefetcher
 from .state import Position
@@ -87,7 +88,8 @@ class _ClosedSource(Source):
 class Stream:
     def __init__(self, thing: object, options: AdapterOptions) -> None:
         self.pipeline = Pipeline(open_source(thing, options.stated_layouts()), options)
-        self.options, self._thread = options, Prefetcher()
+        #: What the user gave the adapter, until ``close``.
+        self.wrapped, self.options, self._thread = thing, options, Prefetcher()
         if options.num_batches is None and (source := self.pipeline.description).endless:
             raise ValueError(
                 f"this {source.name} is endless, so an epoch would never end. Say how long one is "
@@ -188,10 +190,32 @@ class Stream:
     def take_pass(self, place: Place | None = None) -> object:
         """Start a pass for one loop, and return that loop's token for ``next``."""
         self.reset()
+        self._set_needs(ReaderNeeds())
         if place is not None and place != self.position.place:
             self._seek(Position(self.position.epoch, place[1], place))
         self.reader = object()
         return self.reader
+
+    @_exclusive
+    def serve(self, needs: ReaderNeeds) -> None:
+        """Cut batches for this reader from now on, and refuse now what it is known to fail on."""
+        asked_at, pipeline = perf_counter(), self.start()
+        self._waited += perf_counter() - asked_at
+        self._set_needs(needs)
+        source, last_batch = pipeline.description, pipeline.last_batch
+        fewest = (source.fewest_rows or source.length.last_rows) if pipeline.counts_rows else None
+        unknown = fewest is None and source.rereads and self._phase is FRESH
+        if unknown and last_batch.refusal(1, 1):
+            self._leave_pass()
+            fewest = min(batch.rows for batch in pipeline.prepared(pipeline.source.plan(), 0))
+        # Shuffled buckets leave a short batch no neighbour to take rows from.
+        devices = needs.devices if source.bucket_keys and source.order else 1
+        if fewest and (error := last_batch.refusal(fewest, devices)):
+            raise error
+
+    def _set_needs(self, needs: ReaderNeeds) -> None:
+        if self.pipeline.started and self.options.last_batch == "auto":
+            self.pipeline.last_batch.needs, self._ahead = needs, None
 
     def state_dict(self, position: Position | None) -> dict[str, Any]:
         with self.lock():
@@ -243,19 +267,20 @@ class Stream:
         if self._finalizer.detach():
             self._thread.end(self.pipeline.source.close, patience=10)
             self.pipeline.source = _ClosedSource(self.pipeline.source, self.position)
-        self._pass = self._ahead = None
+        self._pass = self._ahead = self.wrapped = None
 
     @_exclusive
     def _load(self, position: Position) -> None:
         assert position.place is not None
         source, epoch = self.pipeline.description, self.position.epoch
-        # At a pass's start there is no earlier first batch to compare with.
-        if source.continues and position.epoch and not position.place[1]:
-            warn_of_other_order(source.name)
+        self._set_needs(ReaderNeeds())
         unread = self._phase in (FRESH, PEEKED) and self._pass and self._pass.place[1:] == (0, 0)
         begun = self._pass if unread else None
         self._seek(position)
         try:
+            # At a pass's start there is no earlier first batch to compare with.
+            if source.continues and position.epoch and not position.place[1]:
+                raise other_order(source.name)
             self._pass = open_pass(self.pipeline, position.place, begun)
             self._next_or_raise()
         except Exception:  # Only reading could show that the data doesn't fit the state.

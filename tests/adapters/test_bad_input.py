@@ -198,7 +198,8 @@ def test_an_iterator_that_would_mispair_labels_is_refused(tmp_path):
 
 def test_padding_cannot_pass_the_size_of_an_array():
     with pytest.raises(ValueError, match=r"fewer than 2\^31"):
-        DataLoaderIter(DataLoader(np.zeros((2, 2**16), "uint8"), 2**15), "data", None, None).peek()
+        loader = DataLoader(np.zeros((2, 2**16), "uint8"), 2**15)
+        DataLoaderIter(loader, "data", None, None, last_batch="pad").peek()
 
 
 def test_a_data_iter_must_give_data_batches():

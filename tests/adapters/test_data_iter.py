@@ -111,9 +111,8 @@ def test_auto_reload_keeps_its_order(workers):
 
 def test_it_stands_in_for_the_contrib_adapter():
     loader = loader_of(10, 4)
-    theirs, ours = (
-        kind(loader, "x", "y", "float64") for kind in (mx.contrib.io.DataLoaderIter, DataLoaderIter)
-    )
+    theirs = mx.contrib.io.DataLoaderIter(loader, "x", "y", "float64")
+    ours = DataLoaderIter(loader, "x", "y", "float64", last_batch="pad")
     for name in "provide_data", "provide_label", "batch_size", "dtype":
         assert getattr(ours, name) == getattr(theirs, name)
     assert ours.provide_data[0].dtype == theirs.provide_data[0].dtype
@@ -139,7 +138,7 @@ def test_a_subclass_can_change_the_batches():
     assert x.asnumpy()[:, 0].tolist() == [0, 2, 4, 6]
 
 
-@pytest.mark.parametrize("last_batch", ["pad", "keep"])
+@pytest.mark.parametrize("last_batch", ["auto", "pad", "keep"])
 def test_predict_returns_each_row_once(last_batch):
     it = adapter(last_batch=last_batch)
     module = fitted(it)
@@ -202,21 +201,24 @@ def test_feedforward_and_sequential_module_train_and_predict():
     legacy = mx.model.FeedForward(
         mlp(), num_epoch=40, learning_rate=1, initializer=mx.init.Xavier()
     )
-    legacy.fit(adapter(60, 32), eval_data=DataLoaderIter(unsized()))
+    legacy.fit(
+        adapter(60, 32, last_batch="pad"), eval_data=DataLoaderIter(unsized(), last_batch="pad")
+    )
     assert (legacy.predict(adapter(60, 32)).argmax(1) == y).mean() > 0.7
 
     first = mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=6, name="first")
     chain = mx.mod.SequentialModule().add(mx.mod.Module(first, label_names=None))
     chain.add(mx.mod.Module(mlp()), take_labels=True, auto_wiring=True)
-    fitted(adapter(60, 32), 40, chain, initializer=mx.init.Xavier())
+    fitted(adapter(60, 32, last_batch="pad"), 40, chain, initializer=mx.init.Xavier())
     assert (chain.predict(adapter(60, 32)).asnumpy().argmax(1) == y).mean() > 0.7
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_stock_wrappers_take_it():
     resized = mx.io.ResizeIter(DataLoaderIter(loader_of(10, 4)), 5)
-    assert rows_of(resized) == [*range(10), *range(8)]
-    assert weights(fitted(mx.io.PrefetchingIter(adapter()))) == weights(fitted(adapter()))
+    assert rows_of(resized) == [*range(10), *range(7)]
+    padded = [adapter(last_batch="pad") for _ in range(2)]
+    assert weights(fitted(mx.io.PrefetchingIter(padded[0]))) == weights(fitted(padded[1]))
 
 
 def test_a_set_smaller_than_a_batch_is_padded_unless_the_size_means_everything():
@@ -240,7 +242,7 @@ def test_layout_reaches_a_source_that_cuts_rows():
         loader = DataIterLoader(source, layout="TN", **options)
         assert [batch.asnumpy().tolist() for batch in loader] == [x.tolist(), x[:, :3].tolist()]
         names = {"data": "words"} if not options else "data"
-        it = DataLoaderIter(source, names, None, layout={"data": "TN"}, **options)
+        it = DataLoaderIter(source, names, None, layout={"data": "TN"}, last_batch="pad", **options)
         assert [(batch.data[0].shape, batch.pad) for batch in it] == [((6, 4), 0), ((6, 4), 1)]
 
 
@@ -304,7 +306,7 @@ def test_usual_arrays_and_types_just_train(kind, dtype):
 
 
 def test_module_gets_legacy_arrays_in_np_mode(np_mode):
-    batch = next(DataLoaderIter(DataLoader(ArrayDataset(*map(mx.np.array, table(6))), 4)))
+    batch = next(DataLoaderIter(DataLoader(ArrayDataset(*map(mx.np.array, table(8))), 4)))
     assert {type(array) for array in batch.data + batch.label} == {mx.nd.NDArray}
     assert batch.label[0].shape == (4,)
 
@@ -314,7 +316,7 @@ def test_csr_stays_sparse_and_is_padded(kind):
     x, y = classes(22)
     x[np.abs(x) < 0.7] = 0
     x[8:16] = 0
-    it = DataLoaderIter([(kind(x[rows]), y[rows]) for rows in cut(range(22), 8)])
+    it = DataLoaderIter([(kind(x[rows]), y[rows]) for rows in cut(range(22), 8)], last_batch="pad")
     assert {batch.data[0].stype for batch in it} == {"csr"}
     scores = mx.sym.sparse.dot(
         mx.sym.var("data", stype="csr"), mx.sym.var("w_weight", shape=(5, 3))
@@ -389,7 +391,9 @@ def test_a_refilled_buffer_never_changes_a_kept_batch(adapt, make, prefetch):
 )
 def test_num_batches_goes_on_where_it_stopped(rows, size, count, prefetch, as_loader):
     adapt = DataIterLoader if as_loader else DataLoaderIter
-    with adapt(loader_of(rows, size), num_batches=count, prefetch=prefetch) as it:
+    with adapt(
+        loader_of(rows, size), num_batches=count, prefetch=prefetch, last_batch="keep"
+    ) as it:
         passes = [batches_of(it) for _ in range(4)]
         assert len(it) == count
     assert passes == cut((cut(range(rows), size) * 4 * count)[: 4 * count], count)
@@ -398,7 +402,7 @@ def test_num_batches_goes_on_where_it_stopped(rows, size, count, prefetch, as_lo
 @pytest.mark.parametrize("options", [{}, {"num_batches": 3}])
 @pytest.mark.parametrize("adapt", [DataLoaderIter, DataIterLoader])
 def test_peeking_in_a_loop_changes_nothing(adapt, options):
-    it = adapt(loader_of(10, 4), **options)
+    it = adapt(loader_of(12, 4), **options)
     for _ in range(2):
         pairs = [(ids_of(batch)[0], ids_of(it.peek())[0]) for batch, _ in zip(it, range(9))]
         assert pairs == [(0, 4), (4, 8), (8, 0)]

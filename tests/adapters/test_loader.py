@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from mxnet import gluon
-from support import batches_of, classes, csv, cut, loader_of, rows_of, table, write_records
+from support import Feed, batches_of, classes, csv, cut, loader_of, rows_of, table, write_records
 
 from mxbridge import DataIterLoader, DataLoaderIter
 
@@ -197,13 +197,17 @@ def test_the_iterator_may_be_used_elsewhere_after_wrapping(make, tmp_path):
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
-def test_num_samples_trims_what_only_a_count_reveals(shuffle, tmp_path):
-    loader = DataIterLoader(
-        records(tmp_path, 10, 4, round_batch=False, shuffle=shuffle), num_samples=10
-    )
-    assert len(loader) == 3
-    for _ in range(5):
-        check_pass(loader, 10, 4, shuffle)
+@pytest.mark.parametrize("rows", [3, 10, 12, 201])
+@pytest.mark.parametrize("wrap", [lambda it: it, Relayed])
+def test_the_rows_that_image_record_iter_never_wrote_are_left_out(wrap, rows, shuffle, tmp_path):
+    loader = DataIterLoader(wrap(records(tmp_path, rows, 4, round_batch=False, shuffle=shuffle)))
+    for _ in range(3):
+        check_pass(loader, rows, 4, shuffle)
+
+
+def test_num_samples_trims_what_only_a_count_reveals():
+    loader = DataIterLoader(Feed([[0, 1, 2, 3], [4, 5, 0, 0]]), num_samples=6)
+    assert (len(loader), rows_of(loader)) == (2, list(range(6)))
 
 
 @pytest.mark.parametrize(("count", "message"), [(13, "only 10 rows"), (8, "a whole batch beyond")])
@@ -345,7 +349,8 @@ def test_lists_of_per_device_batches_are_joined():
         for at in range(0, 8, 2)
     ]
     assert batches_of(DataIterLoader([parts[:2], parts[2:]])) == [[0, 1, 2, 3], [4, 6]]
-    assert [batch.pad for batch in DataLoaderIter([parts[:2], parts[2:]], "x", "y")] == [0, 2]
+    padded = DataLoaderIter([parts[:2], parts[2:]], "x", "y", last_batch="pad")
+    assert [batch.pad for batch in padded] == [0, 2]
 
 
 def test_fields_come_flat_bare_or_by_name():
@@ -391,7 +396,7 @@ def test_csr_stays_csr_in_np_mode(tmp_path, np_mode):
 def test_either_adapter_wraps_the_other(rows, size):
     loader = DataIterLoader(DataLoaderIter(loader_of(rows, size)))
     assert batches_of(loader) == batches_of(loader) == batches_of(loader_of(rows, size))
-    again = DataLoaderIter(DataIterLoader(in_memory(None, rows, size)))
+    again = DataLoaderIter(DataIterLoader(in_memory(None, rows, size)), last_batch="pad")
     assert len(loader) == len(again) == len(cut(range(rows), size))
     for _ in range(2):
         ours, original = list(again), list(in_memory(None, rows, size))
@@ -403,7 +408,8 @@ def test_a_round_trip_keeps_the_layout():
     x = np.arange(30, dtype="float32").reshape(5, 6)
     inner = DataLoaderIter([x[:, :4], x[:, 4:]], label_name=None, layout="TN")
     assert [batch.shape for batch in DataIterLoader(inner)] == [(5, 4), (5, 2)]
-    assert [batch.pad for batch in DataLoaderIter(DataIterLoader(inner), label_name=None)] == [0, 2]
+    outer = DataLoaderIter(DataIterLoader(inner), label_name=None, last_batch="pad")
+    assert [batch.pad for batch in outer] == [0, 2]
 
 
 def test_nested_loops_over_one_loader_are_refused():

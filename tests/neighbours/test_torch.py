@@ -153,7 +153,7 @@ def test_resuming_needs_the_same_shuffle_and_says_so():
     state = json.loads(json.dumps(first.state_dict()))
     second.load_state_dict(state)
     assert batches_of(second) == batches_of(first)
-    with pytest.warns(UserWarning, match="can't reproduce the order"):
+    with pytest.raises(ValueError, match="can't reproduce the order"):
         other.load_state_dict(state)
 
 

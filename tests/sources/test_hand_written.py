@@ -62,14 +62,30 @@ class Forgetful(Holder):
 
 
 @pytest.mark.parametrize("rows", [5, 10, 12])
-@pytest.mark.parametrize("kind", ["NDArrayIter", "ImageIter"])
+@pytest.mark.parametrize("kind", ["NDArrayIter", "ImageIter", "CSVIter", "ImageRecordIter"])
 def test_a_class_that_drops_its_iterators_pad_gives_each_row_once(kind, rows, tmp_path):
     makers = {
         "NDArrayIter": lambda: in_memory(rows),
         "ImageIter": lambda: mx.image.ImageIter(4, (3, 4, 4), **write_records(tmp_path, rows)),
+        "CSVIter": lambda: csv(tmp_path, rows, 4),
+        "ImageRecordIter": lambda: mx.io.ImageRecordIter(
+            batch_size=4, data_shape=(3, 4, 4), **write_records(tmp_path, rows)
+        ),
     }
     loader = DataIterLoader(Forgetful(makers[kind]()))
     assert [rows_of(loader) for _ in range(3)] == [list(range(rows))] * 3
+
+
+def test_a_class_that_cuts_off_the_next_passs_first_rows_is_refused(tmp_path):
+    class Cutting(Holder):
+        def next(self):
+            batch = self.used.next()
+            data, label = (array[: 4 - batch.pad] for array in batch.data + batch.label)
+            return mx.io.DataBatch([data], [label])
+
+    assert rows_of(DataIterLoader(Cutting(csv(tmp_path, 10, 4, round_batch=False)))) == [*range(10)]
+    with pytest.raises(RuntimeError, match="cuts off rows"):
+        list(DataIterLoader(Cutting(csv(tmp_path, 10, 4))))
 
 
 def test_a_class_that_gives_each_batch_twice_loses_no_row():
@@ -241,24 +257,28 @@ def test_input_without_an_end_is_refused_at_once():
         DataLoaderIter(loader_of(8, 4), ctx=TWO, work_load_list=[1, 1e9]).peek()
 
 
-def test_a_sparse_index_past_the_width_gets_a_warning(tmp_path):
+def test_a_sparse_index_past_the_width_is_refused(tmp_path):
     (tmp_path / "x.svm").write_text("1 3:9\n0 1:3\n")
     source = mx.io.LibSVMIter(data_libsvm=str(tmp_path / "x.svm"), data_shape=(3,), batch_size=2)
-    with pytest.warns(UserWarning, match="index past its width of 3"):
+    with pytest.raises(ValueError, match="index past its width of 3"):
         DataIterLoader(source).peek()
 
 
-def test_only_class_labels_that_the_parser_has_missed_get_a_warning(tmp_path):
-    def read(labels, form):
-        np.savetxt(tmp_path / "y.csv", labels, form)
-        path = csv_uri(tmp_path / "y.csv")
-        source = mx.io.CSVIter(data_csv=path, label_csv=path, data_shape=(1,), batch_size=50)
-        return np.concatenate([y.asnumpy().ravel() for _, y in DataIterLoader(source)])
-
-    with pytest.warns(UserWarning, match="fmt='%d'"):
-        assert (read(np.arange(200), "%.18e") != np.arange(200)).any()
-    assert (read(np.arange(200), "%d") == np.arange(200)).all()
-    assert len(read(np.arange(200) / 4, "%.18e")) == 200
+@pytest.mark.parametrize("wrap", [lambda it: it, Forgetful])
+def test_whole_numbers_that_the_parser_misreads_arrive_whole(wrap, tmp_path):
+    ids = np.r_[:200, 100_000:100_200]
+    np.savetxt(tmp_path / "x.csv", np.c_[ids, ids / 7], delimiter=",")
+    np.savetxt(tmp_path / "y.csv", ids)
+    files = {"data_csv": csv_uri(tmp_path / "x.csv"), "label_csv": csv_uri(tmp_path / "y.csv")}
+    bare, source = (mx.io.CSVIter(**files, data_shape=(2,), batch_size=50) for _ in range(2))
+    parsed = np.concatenate([batch.data[0].asnumpy() for batch in bare])
+    assert (parsed[:, 0] != ids).any()
+    wrapped = wrap(source)
+    wrapped.batch_size, wrapped.provide_data = 50, source.provide_data
+    columns = zip(*DataIterLoader(wrapped))
+    x, y = (np.concatenate([part.asnumpy() for part in column]) for column in columns)
+    assert x[:, 0].tolist() == y.ravel().tolist() == ids.tolist()
+    assert x[:, 1].tolist() == parsed[:, 1].tolist()
 
 
 def test_fit_takes_a_whole_pass_through_a_subclass_with_its_own_iter():
@@ -287,8 +307,37 @@ def test_bucketing_module_predicts_without_labels():
 def test_batches_on_a_token_budget_are_not_filled():
     dataset = [(np.ones(length), 0) for length in [2] * 6 + [6] * 6]
     loader = DataLoader(dataset, batch_sampler=[list(range(6)), *cut(range(6, 12), 2)])
-    kept = DataLoaderIter(loader, bucket_keys=[2, 6], last_batch="keep")
+    kept = DataLoaderIter(loader, bucket_keys=[2, 6])
     assert {batch.data[0].size for batch in kept} == {12}
+
+
+def test_a_batch_size_comes_from_no_attribute_and_from_no_short_first_batch():
+    class ByTokens(Sampler):
+        batch_size = _batch_size = 1000
+
+        def __iter__(self):
+            yield from [[0], [1, 2, 3], [4, 5, 6]]
+
+    lazy = DataLoader(Rows(7), batch_sampler=ByTokens())
+    listed = DataLoader(Rows(7), batch_sampler=[[0], [1], [2, 3], [4, 5, 6]])
+    assert [DataLoaderIter(source).batch_size for source in (lazy, listed, [*iter(lazy)])] == [
+        3
+    ] * 3
+
+
+def test_a_dicts_strings_reach_a_gluon_loop_and_leave_the_state_as_it_was():
+    plain = {"x": np.ones((2, 3))}
+    loader = DataIterLoader([{**plain, "file": ["a.jpg", "b.jpg"]}], as_dict=True)
+    assert loader.peek()["file"] == ["a.jpg", "b.jpg"]
+    assert loader.state_dict() == DataIterLoader([plain]).state_dict()
+
+
+def test_a_shuffling_iterator_inside_prefetching_iter_keeps_stocks_order():
+    def make():
+        np.random.seed(0)
+        return mx.io.PrefetchingIter(in_memory(12, shuffle=True))
+
+    assert rows_of(DataIterLoader(make())) == rows_of(make())
 
 
 @pytest.mark.parametrize("ending", ["close", "drop"])

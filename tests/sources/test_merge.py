@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import warnings
 
 import mxnet as mx
 import numpy as np
@@ -10,7 +9,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from mxnet.gluon.data import ArrayDataset, DataLoader, SimpleDataset
-from support import Rows, batches_of, classes, csv_uri, cut, ids_of, loader_of, mlp, table, weights
+from support import (
+    Rows,
+    batches_of,
+    classes,
+    csv_uri,
+    cut,
+    ids_of,
+    loader_of,
+    mlp,
+    rows_of,
+    table,
+    weights,
+)
 
 from mxbridge import BucketSampler, DataIterLoader, DataLoaderIter, EpochSampler, merge
 
@@ -49,7 +60,7 @@ def noise(rows):
 @settings(max_examples=25)
 @given(st.integers(4, 12), st.integers(1, 4), st.integers(0, 2), st.integers(0, 2))
 def test_every_pass_pairs_each_row_once(adapter, rows, batch_size, abandoned_after, prefetch):
-    with adapter(pair(rows, batch_size), prefetch=prefetch) as merged:
+    with adapter(pair(rows, batch_size), prefetch=prefetch, last_batch="keep") as merged:
         list(itertools.islice(merged, abandoned_after))
         if adapter is DataLoaderIter:
             merged.reset()
@@ -94,7 +105,7 @@ def test_a_generated_field_is_made_anew_for_each_batchs_real_rows():
         asked.append(rows)
         return np.full(rows, len(asked))
 
-    batches = list(DataLoaderIter(pair(step=count), ["data", "step"]))
+    batches = list(DataLoaderIter(pair(step=count), ["data", "step"], last_batch="pad"))
     assert asked == [4, 4, 2]
     assert [batch.data[1].asnumpy().tolist() for batch in batches] == [[1] * 4, [2] * 4, [3] * 4]
     assert [batch.pad for batch in batches] == [0, 0, 2]
@@ -114,13 +125,15 @@ def test_a_generated_field_may_refill_one_buffer(make):
 
 def test_merges_nest():
     nested = merge(merge(data_of(), noise=noise), labels_of())
-    assert batches_of(DataLoaderIter(nested, ["data", "noise"])) == cut(range(10), 4)
+    assert batches_of(DataLoaderIter(nested, ["data", "noise"], last_batch="keep")) == cut(
+        range(10), 4
+    )
 
 
 def test_a_time_major_source_keeps_its_layout():
     data = table(10)[0].T
     steps = DataLoaderIter([data[:, ids] for ids in cut(range(10), 4)], "data", None, layout="TN")
-    data_iter = DataLoaderIter(merge(steps, labels_of()))
+    data_iter = DataLoaderIter(merge(steps, labels_of()), last_batch="pad")
     assert data_iter.provide_data[0].layout == "TN"
     assert [(batch.data[0].shape, batch.pad) for batch in data_iter][-1] == ((3, 4), 2)
 
@@ -141,7 +154,7 @@ def test_buckets_pass_through():
 
 @ADAPTERS
 def test_short_epochs_go_on_through_the_sources(adapter):
-    merged = adapter(pair(), num_batches=2)
+    merged = adapter(pair(), num_batches=2, last_batch="keep")
     assert [batch for _ in range(3) for batch in batches_of(merged)] == cut(range(10), 4) * 2
 
 
@@ -198,10 +211,8 @@ def test_resuming_loads_no_earlier_row():
 def test_fresh_noise_is_not_taken_for_another_order():
     first, resumed = (DataLoaderIter(pair(noise=noise), ["data", "noise"]) for _ in range(2))
     next(first)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        resumed.load_state_dict(first.state_dict())
-    assert batches_of(resumed) == cut(range(4, 10), 4)
+    resumed.load_state_dict(first.state_dict())
+    assert rows_of(resumed) == list(range(4, 10))
 
 
 def test_state_from_other_sources_is_refused():
@@ -293,7 +304,7 @@ def test_per_device_batches_are_joined_without_filler(adapter, devices, rows, si
         [row for shard in shards for row in shard[start : start + size]]
         for start in range(0, len(shards[0]), size)
     ]
-    with adapter(PerDevice(shards, size), prefetch=prefetch) as joined:
+    with adapter(PerDevice(shards, size), prefetch=prefetch, last_batch="keep") as joined:
         assert [batches_of(joined) for _ in range(2)] == [expected] * 2
 
 
@@ -376,5 +387,44 @@ def test_the_adapters_layout_says_where_merged_rows_are():
 def test_samplers_that_cannot_be_brought_to_one_epoch_are_refused():
     first, second = (in_order_of(EpochSampler(20, 4, shuffle=True)) for _ in range(2))
     next(iter(first))
+    lending = DataIterLoader(first, ctx=[mx.cpu(0), mx.cpu(1)])
     with pytest.raises(ValueError, match=r"epoch 1 and source 1 \(DataLoader\) in epoch 0"):
-        DataIterLoader(merge(merge(first, noise=np.ones), second)).peek()
+        DataIterLoader(merge(lending, second)).peek()
+
+
+def test_samplers_in_a_nested_merge_are_brought_to_one_epoch():
+    first, second = (in_order_of(EpochSampler(20, 4, shuffle=True)) for _ in range(2))
+    next(iter(first))
+    one, other = DataIterLoader(merge(merge(first), second)).peek()
+    assert one.asnumpy().tolist() == other.asnumpy().tolist()
+
+
+@pytest.mark.parametrize(
+    "shuffled",
+    [
+        lambda: DataLoader(np.arange(10), 4, shuffle=True),
+        lambda: mx.io.NDArrayIter(np.arange(10), batch_size=4, shuffle=True),
+        lambda: DataIterLoader(DataLoader(np.arange(10), 4, shuffle=True)),
+    ],
+)
+def test_a_source_that_shuffles_by_itself_is_merged_with_no_other(shuffled):
+    assert len(list(DataIterLoader(merge(shuffled(), noise=noise)))) == 3
+    with pytest.raises(ValueError, match=r"source 1 .* shuffles by itself.*EpochSampler"):
+        DataIterLoader(merge(labels_of(), shuffled())).peek()
+
+
+def test_merged_loaders_workers_make_other_draws_and_repeat_them_on_resuming():
+    def make():
+        dataset = SimpleDataset(range(8)).transform(lambda _: np.random.rand(1))
+        loaders = [
+            DataLoader(dataset, batch_sampler=EpochSampler(8, 4), num_workers=1) for _ in range(2)
+        ]
+        return DataIterLoader(merge(*loaders))
+
+    def draws(loader):
+        return [value for batch in loader for field in batch for value in field.asnumpy().ravel()]
+
+    with make() as loader, make() as resumed:
+        resumed.load_state_dict(loader.state_dict())
+        drawn = draws(loader)
+        assert (len(set(drawn)), draws(resumed)) == (16, drawn)

@@ -61,14 +61,12 @@ def test_pad_counts_filler_unless_it_counts_what_a_short_batch_lacks(given, pad,
 
 
 def test_an_adapters_pad_holds_whatever_size_is_declared():
-    read = read_batch(next(DataLoaderIter(loader_of(2, 3))), DATA, LABEL)
+    read = read_batch(next(DataLoaderIter(loader_of(2, 3), last_batch="pad")), DATA, LABEL)
     assert (read.rows, read.pad) == (2, 1)
 
 
-def test_a_pad_that_cannot_be_right_loses_no_row():
-    with pytest.warns(UserWarning, match="pad=4.*no real row"):
-        assert read_batch(batch_of(4, pad=4), DATA, LABEL).rows == 4
-    for pad in -1, 5, 0.5, [1, 1]:
+def test_a_pad_that_cannot_be_right_is_refused():
+    for pad in -1, 4, 5, 0.5, [1, 1]:
         with pytest.raises(ValueError, match="reports pad="):
             read_batch(batch_of(4, pad=pad), DATA, LABEL)
 
@@ -97,15 +95,15 @@ def test_pad_is_unreliable_from_cpp_and_roll_over_iterators_at_any_depth(tmp_pat
 
 
 @pytest.mark.parametrize("adapt", [DataLoaderIter, DataIterLoader])
-def test_both_adapters_keep_the_rows_of_a_short_batch_and_of_one_said_to_be_all_filler(adapt):
+def test_both_adapters_keep_the_rows_of_a_short_batch_and_refuse_one_that_is_all_filler(adapt):
     assert batches_of(adapt(Feed(cut(range(7), 4), pads=[0, 1]))) == cut(range(7), 4)
-    with pytest.warns(UserWarning, match="no real row"):
-        assert batches_of(adapt(Feed(cut(range(8), 4), pads=[0, 4]))) == cut(range(8), 4)
+    with pytest.raises(ValueError, match="no real row"):
+        list(adapt(Feed(cut(range(8), 4), pads=[0, 4])))
 
 
 def test_the_declared_size_counts_and_not_the_first_batchs_or_another_attribute():
     for attribute in 0, 2, 16:
-        it = DataLoaderIter(Feed([[0, 1], [2, 3, 4, 5]], batch_size=attribute))
+        it = DataLoaderIter(Feed([[0, 1], [2, 3, 4, 5]], batch_size=attribute), last_batch="pad")
         assert (it.batch_size, [batch.pad for batch in it]) == (4, [2, 0])
 
 

@@ -65,7 +65,7 @@ class Passes(RuleBasedStateMachine):
         def new():
             source = SOURCES[kind](rows, size)
             source = source if inner is None else DataIterLoader(source, prefetch=inner)
-            return DataLoaderIter(source, prefetch=prefetch)
+            return DataLoaderIter(source, prefetch=prefetch, last_batch="keep")
 
         sampler = EpochSampler(rows, size, shuffle=True)
         self.orders = [list(sampler) for _ in range(120)] if kind == "shuffled" else []

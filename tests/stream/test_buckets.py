@@ -24,7 +24,7 @@ def loader_of(samples, batch_size=4, buckets=(3, 6, 12), **options):
 def test_each_sequence_comes_once_padded_to_its_bucket(lengths, size, layout, kind):
     samples = [(kind([row] * length), row) for row, length in enumerate(lengths)]
     loader = loader_of(samples, size)
-    it = DataLoaderIter(loader, layout=layout, pad_value=-1, length_name="length")
+    it = DataLoaderIter(loader, layout=layout, pad_value=-1, length_name="length", last_batch="pad")
     keys = loader._batch_sampler.bucket_keys
     assert it.default_bucket_key == keys[-1]
     assert it.provide_data[0].shape[:: 1 if layout == "NT" else -1] == (it.batch_size, keys[-1])

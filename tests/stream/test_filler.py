@@ -10,7 +10,8 @@ from mxbridge import DataIterLoader, DataLoaderIter, merge
 
 
 @pytest.mark.parametrize("devices", [1, 4])
-def test_batchnorm_learns_the_variance_that_it_learns_from_ndarrayiter(devices):
+@pytest.mark.parametrize("options", [lambda _: {}, lambda ctx: {"ctx": ctx, "last_batch": "pad"}])
+def test_batchnorm_learns_the_variance_that_it_learns_from_ndarrayiter(devices, options):
     x = np.random.randn(20 * 64 + devices, 16).astype("float32")
     y, ctx = np.arange(len(x)) % 3, list(map(mx.cpu, range(devices)))
 
@@ -21,7 +22,7 @@ def test_batchnorm_learns_the_variance_that_it_learns_from_ndarrayiter(devices):
         module.fit(data, num_epoch=1)
         return module.get_params()[1]["bn_moving_var"].asnumpy().mean()
 
-    ours = DataLoaderIter(DataLoader(ArrayDataset(x, y), 64), ctx=ctx)
+    ours = DataLoaderIter(DataLoader(ArrayDataset(x, y), 64), **options(ctx))
     assert variance(ours) == pytest.approx(variance(mx.io.NDArrayIter(x, y, 64)), rel=0.015)
 
 
@@ -45,11 +46,11 @@ def test_a_pass_resumed_at_the_last_batch_has_the_same_filler(make):
     def rest(it):
         return [batch.data[0].asnumpy().tolist() for _ in range(2) for batch in it]
 
-    with DataLoaderIter(make()) as it:
+    with DataLoaderIter(make(), last_batch="pad") as it:
         next(it), next(it)
         state = it.state_dict()
         expected = rest(it)
-    with DataLoaderIter(make()) as resumed:
+    with DataLoaderIter(make(), last_batch="pad") as resumed:
         resumed.load_state_dict(state)
         assert rest(resumed) == expected
     assert len(np.unique(expected[0], axis=0)) == 4
@@ -57,7 +58,7 @@ def test_a_pass_resumed_at_the_last_batch_has_the_same_filler(make):
 
 def test_changing_a_batch_in_place_does_not_reach_the_next_ones_filler():
     labels = []
-    for batch in DataLoaderIter(loader_of(9, 4)):
+    for batch in DataLoaderIter(loader_of(9, 4), last_batch="pad"):
         labels = batch.label[0].asnumpy().tolist()
         batch.label[0][:] = -1
     assert labels == [8, 4, 5, 6]

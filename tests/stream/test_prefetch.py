@@ -39,10 +39,11 @@ class Watched:
 
 @adapters
 def test_it_reads_ahead_by_the_given_number_and_no_further(adapt):
-    source = Watched()
+    # A DataLoaderIter has to see the batch behind the current one.
+    source, looks = Watched(), adapt is DataLoaderIter
     with adapt(source, prefetch=3) as it:
         next(iter(it))
-        assert all(source.made.acquire(timeout=30) for _ in range(4))
+        assert all(source.made.acquire(timeout=30) for _ in range(4 + looks))
         assert not source.made.acquire(timeout=0.1)
 
 
@@ -67,6 +68,16 @@ def test_the_thread_ends_with_the_adapter(adapt, ending):
     else:
         del it
     assert not threads()
+
+
+def test_the_threads_draws_follow_the_callers_seed():
+    def draws(seed):
+        mx.random.seed(seed)
+        source = (mx.nd.random.uniform(shape=(1,)) for _ in range(4))
+        return [batch.asscalar() for batch in DataIterLoader(source, prefetch=2)]
+
+    assert draws(1) == draws(1)
+    assert len({*draws(1), *draws(2)}) == 8
 
 
 def test_the_thread_has_the_callers_mode_and_context(np_mode):

@@ -4,7 +4,6 @@ import itertools
 import json
 import signal
 import subprocess
-import warnings
 from pathlib import Path
 
 import mxnet as mx
@@ -14,8 +13,6 @@ from mxnet.gluon.data import ArrayDataset, DataLoader, SimpleDataset
 from support import Rows, batches_of, classes, csv, ids_of, loader_of, mlp, rows_of, script, table
 
 from mxbridge import BucketSampler, DataIterLoader, DataLoaderIter, EpochSampler
-
-pytestmark = pytest.mark.filterwarnings("error:.*reproduce the order")
 
 
 def seeded(dataset=None, batch_size=4, workers=0, **options):
@@ -181,14 +178,12 @@ class Scrambled(mx.gluon.data.Sampler):
         lambda: loader_of(40, 10, sampler=Scrambled()),
     ],
 )
-def test_an_order_that_cannot_be_reproduced_gets_a_warning(make):
+def test_an_order_that_cannot_be_reproduced_is_refused_and_a_whole_pass_follows(make):
     it, resumed = DataLoaderIter(make()), DataLoaderIter(make())
     next(it)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with pytest.raises(ValueError, match="can't reproduce the order"):
         resumed.load_state_dict(it.state_dict())
-    assert ["can't reproduce the order" in str(each.message) for each in caught] == [True]
-    assert len(list(resumed)) == 3
+    assert sorted(rows_of(resumed)) == list(range(40))
 
 
 def test_state_can_be_saved_after_an_error():
@@ -209,7 +204,7 @@ def test_state_can_be_saved_after_an_error():
         (lambda: DataLoaderIter(seeded(Rows(14))), "samples is 14 here and 13 in the state"),
         (lambda: DataLoaderIter(seeded(seed=6)), "seed is 6 here and 5 in the state"),
         (lambda: DataLoaderIter(seeded(batch_size=5)), "is 5 here and 4 in the state"),
-        (lambda: DataLoaderIter(seeded(), last_batch="keep"), "'keep' here and 'pad'"),
+        (lambda: DataLoaderIter(seeded(), last_batch="keep"), "'keep' here and 'auto'"),
         (lambda: DataLoaderIter(loader_of(13, 4)), "'SequentialSampler' here and 'EpochSampler'"),
     ],
 )
@@ -247,9 +242,13 @@ STORED = json.loads((Path(__file__).parents[1] / "state_v1.json").read_text())
 
 @pytest.mark.parametrize("source", STORED)
 def test_stored_version_1_states_still_open(source, tmp_path):
-    with DataLoaderIter(SOURCES[source](tmp_path)) as it:
+    with DataLoaderIter(SOURCES[source](tmp_path), last_batch="pad") as it:
         it.load_state_dict(STORED[source]["state"])
         assert [batches_of(it), batches_of(it)] == STORED[source]["then"]
+    with DataLoaderIter(SOURCES[source](tmp_path)) as it:  # The default was "pad" then.
+        it.load_state_dict(STORED[source]["state"])
+        for batches in STORED[source]["then"]:
+            assert rows_of(it) == [row for batch in batches for row in batch]
 
 
 JOB = """
@@ -307,23 +306,11 @@ def test_a_killed_job_ends_with_the_uninterrupted_weights(tmp_path):
         lambda: DataIterLoader(loader_of(22, 5), num_batches=3),
     ],
 )
-def test_passes_that_go_on_from_each_other_get_a_warning_at_an_epochs_start(make):
+def test_passes_that_go_on_from_each_other_are_refused_at_an_epochs_start(make):
     it = DataLoaderIter(make())
     list(it)
-    with pytest.warns(UserWarning, match="can't reproduce the order"):
+    with pytest.raises(ValueError, match="can't reproduce the order"):
         DataLoaderIter(make()).load_state_dict(it.state_dict())
-
-
-def test_a_pass_that_rolled_over_is_no_reason_to_refuse_a_state():
-    def make():
-        rolling = mx.io.NDArrayIter(*table(10), 4, last_batch_handle="roll_over")
-        return DataIterLoader(rolling, num_batches=5)
-
-    loader, resumed = make(), make()
-    list(loader)
-    with pytest.warns(UserWarning, match="reproduce the order"):
-        resumed.load_state_dict(loader.state_dict())
-    assert len(list(resumed)) == 5
 
 
 @pytest.mark.parametrize(

@@ -138,7 +138,7 @@ def test_every_form_of_batch_gives_the_same_gradient():
     ctx, (x, y) = devices("cpu", 2), table(7)
     net = model(ctx)
     batcher = mxbridge.MicroBatcher(net.collect_params(), ctx, micro_batch=2)
-    padded = mxbridge.DataLoaderIter(loader(x, y, 9)).next()
+    padded = mxbridge.DataLoaderIter(loader(x, y, 9), last_batch="pad").next()
     results = []
     for batch in [(x, y), {"x": x, "y": y}, mxbridge.split_batch((x, y), ctx), padded]:
         losses = batcher.backward(lambda x, y: CROSS_ENTROPY(net(x), y), batch)

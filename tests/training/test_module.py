@@ -29,7 +29,7 @@ import mxbridge
 
 SOURCES = {
     "gluon": loader,
-    "padded": lambda x, y, size: mxbridge.DataLoaderIter(loader(x, y, size)),
+    "padded": lambda x, y, size: mxbridge.DataLoaderIter(loader(x, y, size), last_batch="pad"),
     "stock": lambda x, y, size: (
         mx.io.NDArrayIter(x, y, size) if len(x) >= size else loader(x, y, size)
     ),

@@ -92,7 +92,7 @@ def test_fixed_parameters_stay_fixed():
 
 def test_batches_may_grow_and_change_shape():
     symbol = classifier(S.mean(S.var("data"), axis=1))
-    steps = [table(rows, (width, 4)) for rows, width in [(4, 2), (9, 2), (3, 5), (7, 1), (4, 2)]]
+    steps = [table(rows, (width, 4)) for rows, width in [(4, 2), (3, 5), (9, 2), (7, 1), (4, 2)]]
     expected, start = reference(symbol, *steps[0], 4, steps=[next(batches(*s, 9)) for s in steps])
     for options in ({}, SLICED):
         assert_same_weights(fit(symbol, steps, start, 1, **options), expected)
@@ -123,7 +123,7 @@ def test_it_runs_inside_sequential_module():
     chain.bind([("data", (8, 4))], [("softmax_label", (8,))])
     chain.init_params(arg_params=start, allow_extra=True)
     chain.init_optimizer(optimizer_params=SGD)
-    for batch in [*mxbridge.DataLoaderIter(loader(x, y, 8))] * 2:
+    for batch in [*mxbridge.DataLoaderIter(loader(x, y, 8), last_batch="pad")] * 2:
         chain.forward_backward(batch)
         chain.update()
     assert_same_weights(chain, expected)
