@@ -26,9 +26,9 @@ if TYPE_CHECKING:
     from .sources.merged import merge as merge
     from .training.bucketing import BucketingModule as BucketingModule
     from .training.micro_batcher import MicroBatcher as MicroBatcher
+    from .training.micro_batcher import split_batch as split_batch
     from .training.module import Module as Module
     from .training.sliced import sliced as sliced
-    from .training.split import split_batch as split_batch
 
 _HOMES = {
     "BucketSampler": "samplers",
@@ -47,7 +47,7 @@ _HOMES = {
     "plan_memory": "memory.plan",
     "recompute": "slicing.recompute",
     "sliced": "training.sliced",
-    "split_batch": "training.split",
+    "split_batch": "training.micro_batcher",
 }
 __all__ = sorted(_HOMES)
 

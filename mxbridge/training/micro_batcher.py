@@ -1,4 +1,4 @@
-"""A whole step of a Gluon loop in one call: splitting, slices, and the backward pass."""
+"""A Gluon batch on several devices: ``split_batch`` cuts it, and ``MicroBatcher`` runs its step."""
 
 from __future__ import annotations
 
@@ -6,19 +6,72 @@ import inspect
 from typing import Any, Callable, Mapping, Sequence
 
 import mxnet as mx
-from mxnet import autograd
+from mxnet import Context, autograd
 from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
 
-from ..batch.casting import to_ndarray
-from ..batch.placing import for_gluon
+from ..batch import arrays
+from ..batch.casting import to_ndarray, to_numpy
+from ..batch.placing import contexts, for_gluon, send
+from ..batch.record import map_fields
+from ..batch.shares import fair_shares, work_loads
 from ..memory.ledger import Account
 from ..memory.planner import Options
 from ..slicing.gradients import Gradients
 from ..slicing.rows import join, take
 from ..slicing.rules import Rows
-from . import gluon_hooks
-from .sliced import BlockSlicer, GluonModel, Traced, Untraceable, arrays_in, map_arrays
+from .sliced import BlockSlicer, scope
+from .traced import GluonModel, Traced, Untraceable, arrays_in, map_arrays
+
+
+def split_batch(
+    batch: Any,
+    ctx: Context | Sequence[Context],
+    *,
+    work_load_list: Sequence[float] | None = None,
+    batch_axis: int = 0,
+) -> Any:
+    """Give each device its share of a batch, and nothing more.
+
+    :param batch: An array, or a tuple, list or dict of arrays, nested or not.
+    :param ctx: The devices. With fewer rows than devices, only the first ones get a slice.
+    :param work_load_list: Each device's relative share. By default, shares differ by a row at most.
+    :param batch_axis: The axis that counts the rows. A field of one axis is cut along that one.
+    :return: ``batch`` with a list of per-device slices in place of each array. They keep their
+        dtype, and are ``mx.np`` arrays under ``npx.set_np()``. They are copies, which autograd
+        doesn't trace back to ``batch``.
+    """
+    devices = contexts(ctx)
+    loads = work_loads(len(devices), work_load_list)
+    rows: dict[object, int] = {}
+
+    def split(name: object, item: Any) -> Any:
+        name = len(rows) if name is None else name
+        if not hasattr(item, "shape"):
+            raise TypeError(
+                f"split_batch takes arrays, or tuples, lists and dicts of them, but found a "
+                f"{type(item).__name__}. For a DataBatch, pass (batch.data, batch.label)."
+            )
+        if hasattr(item, "tocsr"):
+            item = to_ndarray(name, item, None, False)[0]
+        elif type(item) not in arrays.DENSE and not arrays.is_csr(item):
+            item = to_numpy(name, item)
+        shape = item.shape
+        axis = 0 if len(shape) == 1 else batch_axis
+        if not -len(shape) <= axis < len(shape) or 0 in shape:
+            raise ValueError(
+                f"field {name!r} has shape {shape}, with no rows along batch_axis={batch_axis}. "
+                "Pass arrays, and the axis that counts their rows."
+            )
+        rows[name] = shape[axis]
+        if len(set(rows.values())) > 1:
+            raise ValueError(
+                f"a batch's fields must have the same number of rows, but along batch_axis="
+                f"{batch_axis} they have {rows}. Split fields with another axis in their own call."
+            )
+        return send(name, item, axis % len(shape), fair_shares(shape[axis], loads), devices)
+
+    return map_fields(split, batch)
 
 
 class MicroBatcher:
@@ -37,7 +90,7 @@ class MicroBatcher:
     def __init__(
         self,
         params: Any,
-        ctx: mx.Context | Sequence[mx.Context],
+        ctx: Context | Sequence[Context],
         *,
         micro_batch: int | None = None,
         memory_limit: float | str | None = None,
@@ -51,15 +104,11 @@ class MicroBatcher:
                 f"params must hold Gluon Parameters, but is a {type(params).__name__}. "
                 "Pass net.collect_params()."
             )
-        self._params, self._batch_axis = {param.name: param for param in listed}, batch_axis
-        self._options = Options(ctx, work_load_list or (), micro_batch, memory_limit, "batch")
+        self._params, self._batch_axis = list(listed), batch_axis
+        options = Options(ctx, work_load_list or (), micro_batch, memory_limit, "batch")
         optimizer = mx.optimizer.create(optimizer) if isinstance(optimizer, str) else optimizer
-        self._model = GluonModel(
-            self._options, Account(self._options.devices, memory_limit), optimizer
-        )
-        #: For a loss that can't be traced, and the code of those that were found to be such.
-        self._slicer: BlockSlicer | None = None
-        self._untraceable: set[object] = set()
+        self._devices, self._slicer = options.devices, BlockSlicer(options, spreads=True)
+        self._model = GluonModel(options, Account(options.devices, memory_limit), optimizer)
 
     def backward(self, loss_fn: Callable[..., Any], batch: Any) -> NDArray:
         """Leave the gradient of the summed loss for ``trainer.step(rows)``.
@@ -68,95 +117,85 @@ class MicroBatcher:
         :param batch: An array, or a tuple or dict of them. Each may be a list of per-device slices.
         :return: Each row's loss, on the host.
         """
-        devices = self._options.devices
-        for param in self._params.values():
-            if param.list_ctx() != devices and set(param.list_ctx()) != set(devices):
+        for param in self._params:
+            if set(param.list_ctx()) != set(self._devices):
                 raise ValueError(
-                    f"Parameter {param.name!r} is on {param.list_ctx()}, but ctx is {devices}. "
+                    f"{param.name!r} is on {param.list_ctx()}, but ctx is {self._devices}. "
                     "Give MicroBatcher the contexts that initialize() was given."
                 )
         fields, call = self._fields(batch), _caller(loss_fn, batch)
-        arrays = arrays_in(fields)
-        counts = [array.shape[self._axis(array)] for array in arrays]
+        counts = [array.shape[self._axis(array)] for array in arrays_in(fields)]
         if len(set(counts)) != 1:
             raise ValueError(
                 f"A batch's fields need the same number of rows, but along batch_axis="
                 f"{self._batch_axis} they have {counts}. Pass the axis that counts the rows."
             )
-        code = getattr(loss_fn, "__code__", type(loss_fn))
+        # A device may be idle, or the loss may not reach every parameter.
+        written = [p._grad for p in self._params if p.grad_req == "write"]
+        Gradients(array.as_nd_ndarray() for array in arrays_in(written)).zero()
         try:
-            if code in self._untraceable:
-                raise Untraceable
-            losses = self._as_symbol(call, fields, counts[0])
+            losses = self._as_graph(call, fields)
         except Untraceable:
-            self._untraceable.add(code)
             losses = self._as_it_is(call, fields, counts[0])
         # Trainer refuses a gradient that no backward pass touched, such as an idle device's zeros.
-        for param in self._trained():
-            if any(data._fresh_grad for data in param._data):
-                for data in param._data:
-                    data._fresh_grad = True
-        return for_gluon([losses])[0]
+        for copies in (param._data for param in self._params if param._grad):
+            for data in copies if any(data._fresh_grad for data in copies) else ():
+                data._fresh_grad = True
+        return for_gluon([losses.as_nd_ndarray().copyto(mx.cpu())])[0]
 
-    def _as_symbol(self, call: Callable[[Any], Any], fields: Any, rows: int) -> NDArray:
+    def _as_graph(self, call: Callable[[Any], Any], fields: Any) -> NDArray:
         """The loss is sliced too. It is traced at every step, so that it may change."""
-        model, arrays = self._model, arrays_in(fields)
         with autograd.record():
-            traced = Traced.of(
-                lambda symbols: mx.sym.MakeLoss(call(symbols).as_nd_ndarray(), name="loss"), fields
-            )
-            axes = list(map(self._axis, arrays))
-            form = model.prepare(traced, self._params, arrays, axes, lambda param: param.grad_req)
-        _check_shape(form.graph.shapes[form.graph.network.outputs[0]], form.graph.rows)
+            traced = Traced.of(lambda each: mx.sym.MakeLoss(call(each).as_nd_ndarray()), fields)
+            prepared = self._model.prepare(traced, axes=[*map(self._axis, traced.inputs.values())])
+        graph = prepared.form.graph
+        _check_shape(graph.shapes[graph.network.outputs[0]], graph.rows)
         with mx.util.np_array(False):
-            step = model.step(form)
+            step = prepared.step()
             step.backward()
-            for param in model.params:
-                param._data[0]._fresh_grad = param.grad_req != "null"
-            return step.whole_output(0).copyto(mx.cpu())
+            for param in (param for param in traced.params if param._grad):
+                param._data[0]._fresh_grad = True
+            return step.whole_output(0)
 
     def _as_it_is(self, call: Callable[[Any], Any], fields: Any, rows: int) -> NDArray:
         """The loss sees the whole batch on the first device, and its blocks are sliced."""
-        self._slicer = self._slicer or BlockSlicer(self._options, spreads=True)
-        first = self._options.devices[0]
-        placed = map_arrays(lambda array: for_gluon([array.as_in_context(first)])[0], fields)
-        written = [param for param in self._trained() if param.grad_req == "write"]
-        Gradients(each.as_nd_ndarray() for param in written for each in param.list_grad()).zero()
-        with gluon_hooks.scope(self._slicer), autograd.record():
+        placed = map_arrays(
+            lambda each: for_gluon([each.as_in_context(self._devices[0])])[0], fields
+        )
+        with scope(self._slicer), autograd.record():
             losses = call(placed)
         _check_shape(getattr(losses, "shape", type(losses).__name__), rows)
         losses.backward()
-        return losses.as_nd_ndarray().copyto(mx.cpu())
-
-    def _trained(self) -> list[Parameter]:
-        return [p for p in self._params.values() if p.grad_req != "null" and p._data is not None]
+        return losses
 
     def _axis(self, array: NDArray) -> int:
         return self._batch_axis % array.ndim if array.ndim > 1 else 0
 
     def _fields(self, batch: Any) -> list[Any]:
         """The batch's real rows as NDArrays, with the devices' shares joined."""
-        pad, devices = 0, self._options.devices
+        pad = 0
         if isinstance(batch, mx.io.DataBatch):
             batch, pad = [*batch.data, *(batch.label or ())], batch.pad or 0
         elif not isinstance(batch, (tuple, list)):
-            batch = list(batch.values()) if isinstance(batch, Mapping) else [batch]
+            batch = batch.values() if isinstance(batch, Mapping) else [batch]
 
-        def real(array: Any) -> NDArray:
-            array = to_ndarray("", array, None, True)[0]
+        def real(name: object, item: Any) -> Any:
+            if not getattr(item, "shape", ()):
+                return item
+            array = to_ndarray(name, item, None, True)[0]
             rows = array.shape[self._axis(array)]
             return take(array, Rows(self._axis(array)), rows, 0, rows - pad)
 
-        fields = []
-        for field in batch:
+        def joined(field: Any) -> Any:
             places = (
                 [getattr(part, "context", None) for part in field] if type(field) is list else []
             )
-            field = map_arrays(real, field)
-            if places and places == devices[: len(places)]:
-                field = join([(part, 0) for part in field], Rows(self._axis(field[0])), mx.cpu())
-            fields.append(field)
-        return fields
+            field = map_fields(real, field)
+            if places and places == self._devices[: len(places)]:
+                return join([(part, 0) for part in field], Rows(self._axis(field[0])), mx.cpu())
+            return field
+
+        return list(map(joined, batch))
 
 
 def _caller(loss_fn: Callable[..., Any], batch: Any) -> Callable[[Any], Any]:

@@ -1,42 +1,56 @@
-"""``sliced``: runs a Gluon block in stages, under a loop that stays as it is."""
+"""``sliced``: runs a Gluon block in stages, under a loop that stays as it is.
+
+Two calls are hooked: a block's, and ``backward``. A staged block's outputs enter the autograd graph
+as those of a function of a one-number *token*, whose backward pass only notes their gradients. The
+stages run afterwards, in the loop's thread. Inside the callback they would race with the loop, and
+wait for what the engine has queued behind the callback.
+"""
 
 from __future__ import annotations
 
-import collections
+import contextlib
 import dataclasses
+import functools
 import gc
-import operator
+import inspect
+import itertools
+import math
+import sys
+import threading
 import weakref
-from typing import Any, Callable, Hashable, Iterator, Mapping, Sequence, TypeVar
+from typing import Any, Hashable, Iterator, Sequence, TypeVar
 
 import mxnet as mx
 import numpy as np
 from mxnet import autograd
-from mxnet.gluon import Block, HybridBlock, Parameter, SymbolBlock
-from mxnet.gluon.block import _regroup
-from mxnet.io import DataDesc
+from mxnet.gluon import Block, HybridBlock, Parameter, nn, rnn
 from mxnet.ndarray import NDArray
 
 from ..batch.placing import for_gluon
 from ..memory.ledger import Account
-from ..memory.planner import LOG, Options, Planner
-from ..memory.updates import Updates
+from ..memory.planner import LOG, Options
+from ..memory.updates import Weight
 from ..slicing import gpu
-from ..slicing.binding import Replica
-from ..slicing.graph import batch_axis, count_rows
-from ..slicing.layout import Form, Slice
-from ..slicing.network import Network, is_synchronized, to_json
-from ..slicing.rows import Held
-from ..slicing.rules import Rows
-from ..slicing.step import Step
-from ..slicing.tracing import trace_of
-from . import gluon_hooks
+from ..slicing.gradients import Gradients
+from ..slicing.network import draws, is_synchronized
+from .traced import (
+    TRACING,
+    GluonModel,
+    Traced,
+    Untraceable,
+    arrays_in,
+    arrays_of,
+    guard_symbols,
+    visit,
+)
 
 AnyBlock = TypeVar("AnyBlock", bound=Block)
-# Whole shares leave this part of the limit to the later calls of the same step.
-_RESERVE = 0.1
-# An output, its gradient, and as much again twice for what a loss makes of it.
-_OUTPUT_COPIES = 4
+_stock_call, _stock_record = Block.__call__, autograd.record
+_stock_backward, _stock_grad = autograd.backward, autograd.grad
+_SLICERS: weakref.WeakKeyDictionary[Block, BlockSlicer] = weakref.WeakKeyDictionary()
+_ACCOUNTS: weakref.WeakValueDictionary[Hashable, LoopAccount] = weakref.WeakValueDictionary()
+_CALLS: weakref.WeakSet[StagedCall] = weakref.WeakSet()
+_ORDER, _LOCK, _DENSE = itertools.count(), threading.RLock(), (NDArray, mx.np.ndarray)
 
 
 def sliced(
@@ -59,185 +73,110 @@ def sliced(
     options = Options([mx.cpu()], (), micro_batch, memory_limit, "batch", recompute, batch_norm)
     if micro_batch is None and memory_limit is None and recompute is not True:
         raise ValueError("sliced needs a memory_limit, such as 'auto', or a micro_batch.")
-    gluon_hooks.SLICERS[block] = BlockSlicer(options)
+    _SLICERS[block] = BlockSlicer(options)
     return block
 
 
-def map_arrays(function: Callable[[Any], Any], nest: Any) -> Any:
-    """The same nest of tuples, lists and dicts, with the function's result for each array."""
-    if hasattr(type(nest), "shape") or isinstance(nest, mx.sym.Symbol):
-        return function(nest)
-    if isinstance(nest, dict):
-        return {key: map_arrays(function, value) for key, value in nest.items()}
-    if isinstance(nest, (tuple, list)):
-        return getattr(nest, "_make", type(nest))([map_arrays(function, each) for each in nest])
-    return nest
+def slice_all(options: Options) -> None:
+    """Slice each outermost HybridBlock with parameters that the program calls."""
+    _Scope.slicer = BlockSlicer(options)
 
 
-def arrays_in(nest: Any) -> list[Any]:
-    found: list[Any] = []
-    map_arrays(found.append, nest)
-    return found
+class LoopAccount(Account):
+    """The memory of all sliced blocks under one limit, and of the loop around them."""
 
+    #: The bytes of the loop's own arrays, and of the last call, which a GPU's pool still has.
+    _own = _last = 0.0
+    #: The bytes of this step's inputs and outputs, of the last step's, and that staging has saved.
+    _ends = _last_ends = _saved = 0.0
+    #: Every step so far would have fitted as plain Gluon. None before the first has ended.
+    _is_roomy: bool | None = None
 
-class Untraceable(Exception):
-    """The code can't be turned into a graph, for the reason given."""
+    def room(self, device: int, fair: bool = True, whole: bool = False) -> float:
+        """A step's later calls are unknown, so a ``fair`` call leaves them half."""
+        if not fair:
+            return self._room(device, False) - self.held[self.devices[device]] * self.is_busy
+        return (super().room(device) - self.recorded.get("plain", 0) * whole) / 2
 
+    def allocated(self, ctx: mx.Context) -> int:
+        return int(super().allocated(ctx) + self._own + self.recorded.get("plain", 0))
 
-@dataclasses.dataclass
-class Traced:
-    """Gluon code as a symbol. ``rebuild`` gives the code's result from the symbol's outputs."""
-
-    symbol: mx.sym.Symbol
-    input_names: list[str]
-    rebuild: Callable[[list[NDArray]], Any]
-
-    @classmethod
-    def of(cls, function: Callable[..., Any], args: Any) -> Traced:
-        names: list[str] = []
-
-        def variable(_: NDArray) -> mx.sym.Symbol:
-            names.append(f"input{len(names)}")
-            made = mx.sym.var(names[-1])
-            return made.as_np_ndarray() if mx.util.is_np_array() else made
-
-        def rebuild(outputs: list[NDArray]) -> Any:
-            queue = iter(outputs)
-            return map_arrays(
-                lambda s: next(queue) if len(s) == 1 else [next(queue) for _ in s], result
-            )
-
-        try:
-            # A new name manager gives the same code the same names every time.
-            with mx.name.NameManager(), gluon_hooks.scope(False):
-                result = map_arrays(
-                    mx.sym.Symbol.as_nd_ndarray, function(map_arrays(variable, args))
-                )
-            return cls(mx.sym.Group(arrays_in(result)), names, rebuild)
-        except Exception as error:
-            raise Untraceable(f"{type(error).__name__}: {str(error).strip()[:100]}") from error
-
-
-class GluonModel:
-    """Plans and runs traced code on its parameters' own arrays, and binds again if they change."""
-
-    def __init__(self, options: Options, account: Account, optimizer: Any = None) -> None:
-        self._options, self._account, self._optimizer = options, account, optimizer
-        self._planners: dict[Hashable, tuple[Planner, list[Replica], list[Any]]] = {}
-        self._steps = 0
-
-    def prepare(
-        self,
-        traced: Traced,
-        params: Mapping[str, Parameter],
-        arrays: Sequence[NDArray],
-        axes: Sequence[int] | None,
-        requests: Callable[[Parameter], str],
-        learning_inputs: Sequence[str] = (),
-    ) -> Form:
-        """The form of a call on these arrays. Without ``axes``, the best ones are found."""
-        names = traced.symbol.list_inputs()
-        if strangers := set(names) - set(params) - set(traced.input_names):
-            raise Untraceable(f"it uses {sorted(strangers)}, which are not among its parameters")
-        self.params = [params[name] for name in dict.fromkeys(names) if name in params]
-        if any(param._stype != "default" for param in self.params):
-            raise Untraceable("it has a sparse parameter")
-        asked = {p.name: requests(p) for p in self.params if p.grad_req != "null"}
-        asked.update((name, "write") for name in learning_inputs if name in names)
-        key = to_json(traced.symbol), repr(asked)
-        if key not in self._planners or not self._has_same_arrays(self._planners[key]):
-            if len(self._planners) > 8:
-                del self._planners[next(iter(self._planners))]
-            replicas: list[Replica] = []
-            network = Network(traced.symbol)
-            self._planners[key] = (
-                Planner(network, self._options, self._account, asked, replicas),
-                replicas,
-                [],
-            )
-        self.planner, self._replicas, self._arrays = self._planners[key]
-        self._given = {n: a for n, a in zip(traced.input_names, arrays) if n in names}
-        if axes is not None:
-            return self._form([axis for n, axis in zip(traced.input_names, axes) if n in names])
-        shapes = [array.shape for array in self._given.values()]
-        return min(map(self._form, _row_axes(shapes)), key=_whole_bytes)
-
-    def inputs(self, form: Form) -> dict[str, Held]:
-        rows = {name: Rows(axis) if axis >= 0 else None for name, axis in form.graph.axes.items()}
-        every_row = Slice(0, 0, form.rows)
-        return {n: Held(rows[n], [(every_row, a.as_nd_ndarray())]) for n, a in self._given.items()}
-
-    def bind(self, form: Form) -> None:
-        """Give the planner the parameters' arrays, which deferred ones get only now."""
-        if self._replicas:
+    def count_arrays(self, inputs: Sequence[NDArray]) -> None:
+        """Between steps, count the parameters and all other arrays that are on the device."""
+        if self._ends or self.is_busy:
             return
-        for param in self.params:
-            if param._data is None and param._deferred_init:
-                param.shape = form.graph.weights[param.name]
-                with mx.util.np_array(mx.util.is_np_shape()):
-                    param._finish_deferred_init()
-        for ctx in self._options.devices:
-            weights = {p.name: p.data(ctx).as_nd_ndarray() for p in self.params}
-            trained = [p for p in self.params if p.grad_req != "null"]
-            gradients = {p.name: p.grad(ctx).as_nd_ndarray() for p in trained}
-            self._replicas.append(Replica(ctx, weights, gradients))
-        self._arrays += _arrays_of(self.params)
-        self._account.is_allocated = True
+        self.clear()
+        gc.collect()
+        ctx, objects = self.devices[0], gc.get_objects()
+        params = [p for p in objects if issubclass(type(p), Parameter) and p._data]
+        weights = [Weight(p.name, p.shape, np.dtype(p.dtype), bool(p._grad)) for p in params]
+        self.declare_only([each for each, p in zip(weights, params) if ctx in p.list_ctx()])
+        states = [each.states for each in objects if type(each) is mx.optimizer.Updater]
+        known = set(map(id, arrays_in([inputs, states, arrays_of(params)])))
+        self._own = _bytes_on(ctx, [a for a in objects if type(a) in _DENSE and id(a) not in known])
+        self.end_step()
 
-    def step(self, form: Form) -> Step:
-        self.bind(form)
-        self._steps += 1
-        return self.planner.step(form, self.inputs(form), self._steps)
+    def admits(self, inputs: int, outputs: int, plain: float) -> bool:
+        """Enter a call's bytes. Return whether it has room to run as plain Gluon."""
+        if not self.ledgers:
+            return plain == 0
+        ctx, recorded, learns = self.devices[0], self.recorded, autograd.is_recording()
+        # An output gets two gradients. The next batch arrives before this one goes.
+        self._ends += inputs + outputs * (1 + 2 * learns)
+        recorded["ends"] = max(self._ends, self._last_ends * learns)
+        recorded["next"] = max(recorded.get("next", 0), inputs + outputs)
+        fits = plain <= min(self.room(0, False), self.room(0, learns and not self._is_roomy, True))
+        size = plain if fits else 0
+        spare = self._room(0, False) - self.held[ctx] - size
+        if spare < 0 and not self.is_busy:
+            self.clear()
+        elif spare < self._last != size:
+            gpu.empty_pool(ctx)
+        self.clear_others(size)
+        recorded["plain"] = recorded.get("plain", 0) + size * learns
+        self._saved, self._last = self._saved + (0 if fits else plain), size
+        return fits
 
-    def _form(self, axes: Sequence[int]) -> Form:
-        descs = [
-            DataDesc(name, array.shape, array.dtype, "T" * axis + "N" if axis >= 0 else "C")
-            for (name, array), axis in zip(self._given.items(), axes)
-        ]
-        self._plan_updates()
-        graph = self.planner.graph(descs, {param.name: param.dtype for param in self.params})
-        learns = autograd.is_recording() and self.planner.learns
-        return Form(graph, count_rows(descs), autograd.is_training(), learns)
-
-    def _has_same_arrays(self, known: tuple[Planner, list[Replica], list[Any]]) -> bool:
-        return all(map(operator.is_, known[2], _arrays_of(self.params)))
-
-    def _plan_updates(self) -> None:
-        """Leave room for the Trainer's optimizer, or else Adam's, and for a "device" kvstore."""
-        trained = [param for param in self.params if param.grad_req != "null"]
-        if not trained or not self._account.memory_limit:
-            return
-        trainer = trained[0]._trainer
-        trainer = trainer() if isinstance(trainer, weakref.ref) else trainer
-        optimizer = self._optimizer or getattr(trainer, "_optimizer", None)
-        known = self._account.updates.optimizer
-        if known is None or (optimizer is not None and isinstance(known, _Unknown)):
-            devices = trained[0].list_ctx()
-            kvstore = "device" if len(devices) > 1 else ""
-            self._account.updates = Updates(optimizer or _Unknown(), kvstore, devices=devices)
+    def end_step(self, was_backward: bool = False) -> None:
+        if was_backward and self._ends:
+            self._last_ends = self._ends
+            self._is_roomy = self._is_roomy is not False and self._saved <= self._room(0, False)
+        self.recorded, self._ends, self._saved = {"loop": self._own}, 0, 0
 
 
-class _Unknown(mx.optimizer.Adam):
-    """Stands for the optimizer of a Trainer that has yet to be made."""
+class _BlockModel(GluonModel):
+    """One block on one device."""
 
+    account: LoopAccount
 
-def _arrays_of(params: Sequence[Parameter]) -> list[Any]:
-    """cast(), reset_ctx() and a change of grad_req all replace these."""
-    return [arrays for param in params for arrays in (param._data, param._grad)]
+    def __init__(self, options: Options) -> None:
+        fresh = LoopAccount(options.devices, options.memory_limit)
+        super().__init__(options, _ACCOUNTS.setdefault((*fresh.devices, fresh.memory_limit), fresh))
+        #: By mode and shapes, the bytes of a call's outputs, and of the call as plain Gluon. Those
+        #: are infinite for a call that must be staged. None for one that can't be traced.
+        self.needs: dict[Hashable, tuple[int, float] | None] = {}
+        self._modes: set[bool] = set()
+        #: It has an operator whose backward pass can't run twice.
+        self.is_stateful = False
 
-
-def _row_axes(shapes: Sequence[tuple[int, ...]]) -> Iterator[list[int]]:
-    """Rows may lie along the first input's axis 0 or 1. Any choice is exact, but one saves most."""
-    for axis, rows in enumerate(shapes[0][:2] if len(shapes[0]) < 4 else shapes[0][:1]):
-        yield [
-            next((a for a in (axis, 0, 1) if shape[a : a + 1] == (rows,)), -1) for shape in shapes
-        ]
-
-
-def _whole_bytes(form: Form) -> tuple[int, bool]:
-    trace, graph = trace_of(form.graph), form.graph
-    whole = sum(graph.bytes_of(entry) for entry in trace.values if entry[0] in trace.whole)
-    return whole, batch_axis(graph.descs[0]) > 0
+    def measure(self, traced: Traced) -> tuple[int, float]:
+        account = self.account
+        planner, form, inputs = self.prepare(traced, "add", _learning(traced), initialize=False)
+        graph = form.graph
+        outputs = sum(map(graph.bytes_of, graph.network.outputs)) * form.rows // graph.rows
+        self.is_stateful |= any("BatchNorm" in op or op == "RNN" for op in graph.network.operators)
+        if account.ledgers and form.learns not in self._modes:
+            self._modes.add(form.learns)
+            account.count_arrays(list(traced.inputs.values()))
+        if len(account.devices) > 1 or planner.first_way(form) != (False, None):
+            return outputs, math.inf
+        if not account.ledgers:
+            return outputs, 0
+        with mx.util.np_array(False), autograd.pause():
+            search = planner.search(form, inputs)
+            if not (account.is_busy or search.is_ample()):
+                account.clear()
+            return outputs, search.dynamic_bytes()
 
 
 class BlockSlicer:
@@ -247,204 +186,260 @@ class BlockSlicer:
     """
 
     def __init__(self, options: Options, spreads: bool = False) -> None:
-        gluon_hooks.install()
-        gluon_hooks.LISTENERS[self] = BlockSlicer._note
+        _install()
         self._options, self._spreads = options, spreads
-        self._accounts: dict[mx.Context, Account] = {}
-        self._blocks: weakref.WeakKeyDictionary[Block, _BlockState] = weakref.WeakKeyDictionary()
-        self._recordings = 0
+        self._tell = functools.lru_cache(None)(LOG.info)
+        #: Each block's model for each device, or None for a block that isn't sliced itself.
+        self._models: weakref.WeakKeyDictionary[Block, dict[mx.Context, _BlockModel] | None]
+        self._models = weakref.WeakKeyDictionary()
 
     def call(self, block: Block, args: Sequence[Any]) -> Any:
-        state = self._blocks.get(block) or self._meet(block)
-        arrays = arrays_in(args) if state.is_candidate else []
-        if not arrays or not all(isinstance(array, NDArray) and array.shape for array in arrays):
-            with gluon_hooks.scope(self):
-                return gluon_hooks.stock_call(block, *args)
-        ctx, recording = arrays[0].context, autograd.is_recording()
-        account = self._accounts.get(ctx) or self._open(ctx)
-        if state.recording != self._recordings:  # Its earlier calls had no backward pass.
-            state.recording = self._recordings
-            for each in self._accounts.values():
-                each.recorded.pop(state, None)
-        key = ctx, recording, autograd.is_training(), *(array.shape for array in arrays)
-        try:
-            if not self._runs_plain(block, args, state, key):
-                return self._run_staged(block, args, state, ctx)
-        except Untraceable as reason:
-            state.is_candidate = False
-            LOG.info(
-                "%s can't be traced (%s), so the HybridBlocks inside it are sliced",
-                type(block).__name__,
-                reason,
+        if block not in self._models:
+            is_net = (
+                isinstance(block, (HybridBlock, nn.Sequential)) and block.collect_params().keys()
             )
-            return self.call(block, args)
-        if recording and account.ledgers:
-            account.recorded[state] = account.recorded.get(state, 0) + state.plain[key][0]
-        with gluon_hooks.scope(False):
-            return gluon_hooks.stock_call(block, *args)
+            self._models[block] = {} if is_net or block in _SLICERS else None
+        # One time step has little to save, and a cell keeps arrays between its calls.
+        models, is_plain = self._models[block], isinstance(block, rnn.RecurrentCell)
+        arrays = [] if models is None or is_plain else arrays_in(args)
+        if models is not None and arrays and all(type(a) in _DENSE and a.shape for a in arrays):
+            if (ctx := arrays[0].context) not in models:
+                own: Any = {} if self._spreads else {"devices": [ctx], "loads": ()}
+                models[ctx] = _BlockModel(dataclasses.replace(self._options, **own))
+            model, mode = models[ctx], (autograd.is_recording(), autograd.is_training())
+            key = mode, *((array.shape, array.dtype) for array in arrays)
+            try:
+                with _LOCK:
+                    if not mode[0] and not _RECORDINGS:
+                        model.account.end_step()
+                    if key not in model.needs:
+                        model.needs[key] = model.measure(Traced.of_block(block, args, undo=True))
+                    if need := model.needs[key]:
+                        plain = math.inf if model.is_stateful and _chained(arrays) else need[1]
+                        if not model.account.admits(_bytes_on(ctx, arrays), need[0], plain):
+                            return self._run_staged(block, args, model)
+                        is_plain = True
+                        self._tell("a share fits as it is, and runs as plain Gluon")
+            except Untraceable as reason:
+                is_plain = getattr(block, "_active", False)  # A cached graph calls no blocks.
+                then = "it runs whole" if is_plain else "the HybridBlocks inside it are sliced"
+                self._tell(f"{type(block).__name__} can't be traced ({reason}), so {then}")
+                model.needs[key] = None
+        with scope(False if is_plain else self):
+            return _stock_call(block, *args)
 
-    def _meet(self, block: Block) -> _BlockState:
-        is_own = block in gluon_hooks.SLICERS
-        is_candidate = is_own or (
-            isinstance(block, HybridBlock) and bool(block.collect_params().keys())
-        )
-        state = self._blocks[block] = _BlockState(is_candidate)
-        return state
-
-    def _open(self, ctx: mx.Context) -> Account:
-        devices = self._options.devices if self._spreads else [ctx]
-        account = self._accounts[ctx] = Account(devices, self._options.memory_limit)
-        account.reserve = _RESERVE
-        return account
-
-    def _note(self, was_backward: bool) -> None:
-        self._recordings += not was_backward
-        for account in self._accounts.values() if was_backward else ():
-            account.recorded.clear()
-
-    def _runs_plain(self, block: Block, args: Any, state: _BlockState, key: Any) -> bool:
-        """Whether the share fits as it is. What it needs for that is found once for each shape."""
-        account = self._accounts[key[0]]
-        if key not in state.plain:
-            if len(state.plain) > 4096:
-                state.plain.clear()
-            state.plain[key] = self._plain_need(block, args, state, key[0]), None
-        need, seen = state.plain[key]
-        now = Account.version, sum(account.recorded.values()), sum(account.held.values())
-        if not account.ledgers or (seen == now and account.is_sole):
-            return need < float("inf")
-        if need > account.room(0, whole=True):
-            return False
-        if need + account.held[key[0]] > account.room(0):
-            account.clear()
-        account.clear_others(need)
-        state.plain[key] = need, now
-        return True
-
-    def _plain_need(self, block: Block, args: Any, state: _BlockState, ctx: mx.Context) -> float:
-        model, form, _ = self._prepare(block, args, state, ctx)
-        account, planner = self._accounts[ctx], model.planner
-        if len(account.devices) > 1 or planner.first_way(form) != (False, None):
-            return float("inf")
-        if account.ledgers and not planner.is_ample(form):
-            model.bind(form)
-        with mx.util.np_array(False), autograd.pause():
-            need = (
-                planner.search(form, model.inputs(form)).dynamic_bytes() if account.ledgers else 0
-            )
-        if need <= (account.room(0, whole=True) if account.ledgers else 0):
-            planner.announce_plain(form)
-        return need + _output_bytes(form)
-
-    def _prepare(
-        self, block: Block, args: Any, state: _BlockState, ctx: mx.Context
-    ) -> tuple[GluonModel, Form, Traced]:
-        account, arrays = self._accounts[ctx], arrays_in(args)
-        if ctx not in state.models:
-            options = dataclasses.replace(
-                self._options,
-                devices=account.devices,
-                loads=self._options.loads if self._spreads else (),
-            )
-            state.models[ctx] = GluonModel(options, account)
-        model, traced = state.models[ctx], _trace(block, args)
-        recorded = zip(traced.input_names, arrays if autograd.is_recording() else ())
-        learning = [name for name, array in recorded if gluon_hooks.leads_to_gradient(array)]
-        params = dict(block.collect_params().items())
-        is_new = not account.ledgers
-        form = model.prepare(traced, params, arrays, None, lambda param: "add", learning)
-        state.learning = {
-            n: a
-            for n, a in zip(traced.input_names, arrays)
-            if n in learning and n in form.graph.axes
-        }
-        if is_new and account.ledgers:
-            # The next batch arrives before this one goes.
-            account.declare([], 0, _held_by_loop(ctx, params) + _bytes_in(arrays, ctx))
-        return model, form, traced
-
-    def _run_staged(self, block: Block, args: Any, state: _BlockState, ctx: mx.Context) -> Any:
+    def _run_staged(self, block: Block, args: Sequence[Any], model: _BlockModel) -> Any:
         for hook in block._forward_pre_hooks.values():
             hook(block, args)
-        model, form, traced = self._prepare(block, args, state, ctx)
-        if form.is_train and any(map(is_synchronized, form.graph.nodes)) and not self._spreads:
+        traced = Traced.of_block(block, args, undo=False)
+        call = StagedCall(self, model, traced)
+        if call.is_synchronized and not self._spreads:
             raise ValueError(
                 "SyncBatchNorm needs all devices' rows at once, but Gluon calls a block for one "
                 "device at a time. Use MicroBatcher, or give the block room for its whole share."
             )
-        account, learning = self._accounts[ctx], state.learning
-        state.learning = {}
-        account.recorded[state] = account.recorded.get(state, 0) + (size := _output_bytes(form))
-        with mx.util.np_array(False), autograd.pause():
-            step = model.step(form)
-            outputs = [step.whole_output(n).copyto(ctx) for n in range(len(traced.symbol))]
-        outputs = for_gluon(outputs)
-        if autograd.is_recording():
-            own = [p for p in model.params if p.grad_req != "null"]
-            trained = [(p.data(each), p.grad_req) for p in own for each in account.devices]
-            outputs = gluon_hooks.RecordedCall(step, learning, trained).record(outputs)
-        else:
-            account.recorded[state] -= size
-        result = traced.rebuild(outputs)
+        result = traced.rebuild(call.run())
         for hook in block._forward_hooks.values():
             hook(block, args, result)
         return result
 
 
-@dataclasses.dataclass(eq=False)
-class _BlockState:
-    #: It may run in stages. Otherwise the blocks inside it may.
-    is_candidate: bool
-    models: dict[mx.Context, GluonModel] = dataclasses.field(default_factory=dict)
-    #: For each form of call, its bytes as plain Gluon, and the accounts' state when those fitted.
-    plain: dict[Hashable, tuple[float, Any]] = dataclasses.field(default_factory=dict)
-    learning: dict[str, NDArray] = dataclasses.field(default_factory=dict)
-    recording: int = 0
+class StagedCall(autograd.Function):
+    """One call of a block in stages. It lives as long as the autograd graph refers to it."""
+
+    def __init__(self, slicer: BlockSlicer, model: GluonModel, traced: Traced) -> None:
+        super().__init__()
+        #: Those that need a gradient. A call with any is *chained*: the pass waits for its stages.
+        self.inputs = _learning(traced)
+        self._prepared = model.prepare(traced, "add", self.inputs)
+        self._step, form = self._prepared.step(), self._prepared.form
+        self.slicer, self.order, self._is_spent = slicer, next(_ORDER), False
+        self._is_np = mx.is_np_shape()
+        self.is_synchronized = form.is_train and any(map(is_synchronized, form.graph.nodes))
+        #: The trained parameters' own arrays, each with its ``grad_req``.
+        self.trained = [
+            (param.data(ctx), param.grad_req)
+            for param in traced.params
+            for ctx in model.options.devices
+            if param._grad
+        ]
+        with autograd.pause():
+            [self.token] = for_gluon([mx.nd.zeros(1, next(iter(traced.inputs.values())).context)])
+            if form.learns:
+                self.token.attach_grad()
+                self.names = _variables_behind([self.token])
+                _CALLS.add(self)
+
+    def run(self) -> list[NDArray]:
+        if self not in _CALLS:
+            with autograd.pause():
+                return list(self.forward(self.token))
+        # MXNet's callbacks are in a cycle, which would keep the call's arrays until a collection.
+        outputs = autograd.Function.__call__(weakref.proxy(self), self.token)
+        next(reversed(self._registry.ref_holder.values())).call = self
+        return list(outputs)
+
+    def forward(self, token: NDArray) -> tuple[NDArray, ...]:
+        count = len(self._prepared.form.graph.network.outputs)
+        with mx.util.np_array(False):
+            outputs = [self._step.whole_output(n).copyto(token.context) for n in range(count)]
+        return tuple(for_gluon(outputs))
+
+    def backward(self, *gradients: NDArray) -> NDArray:
+        with mx.np_shape(self._is_np):  # This is another thread, and a shape may be empty.
+            self._heads = [each.copyto(mx.cpu()) for each in gradients]
+        for head in self._heads:  # MXNet reuses the gradients' memory once this returns.
+            head.wait_to_read()
+        return mx.nd.zeros(1, self.token.context)
+
+    def run_stages(self, begun: set[int], retain: bool) -> list[tuple[NDArray, NDArray]]:
+        """Add to the parameters' gradients. Return each of ``inputs`` with its gradient.
+
+        :param begun: The ids of the parameters' arrays whose gradients are this pass's already.
+        """
+        program = self._step.layout.program
+        if self._is_spent and any(stage.keeps for stage in program.stages):
+            if any(map(draws, program.graph.nodes)):
+                raise ValueError(
+                    "This sliced block can't repeat its random draws for a second backward pass. "
+                    "Pass all losses to one autograd.backward()."
+                )
+            self._step = self._prepared.step()  # The first pass has overwritten the activations.
+        step, self._is_spent = self._step, True
+        with _LOCK, autograd.pause(), mx.util.np_array(False):
+            stale = [a for a, request in self.trained if request == "write" and id(a) not in begun]
+            Gradients(array.grad.as_nd_ndarray() for array in stale).zero()
+            begun.update(id(array) for array, _ in self.trained)
+            step.backward({n: [(step.layout.spans[0], h)] for n, h in enumerate(self._heads)})
+            step.pending = retain
+            found = [(a, step.whole_input_gradient(name)) for name, a in self.inputs.items()]
+            return [(array, own.copyto(array.context)) for array, own in found if own is not None]
 
 
-def _trace(block: Block, args: Any) -> Traced:
-    """A hybridized block gives the graph that it has, as it would run that."""
-    if isinstance(block, SymbolBlock) or (isinstance(block, HybridBlock) and block._active):
-        with gluon_hooks.scope(False):
-            inputs, symbol = block._get_graph(*args)
-        names = [each.name for each in inputs]
-        return Traced(symbol.as_nd_ndarray(), names, lambda out: _regroup(out, block._out_format))
-    blocks: list[Block] = []
-    block.apply(blocks.append)
-    if any(each._forward_hooks or each._forward_pre_hooks for each in blocks[:-1]):
-        raise Untraceable("its blocks have hooks")
-    before = [dict(vars(each)) for each in blocks]
+class _Scope(threading.local):
+    #: The slicer for the blocks that are called now. The class's own is the launcher's.
+    slicer: BlockSlicer | bool | None = None
+
+
+_SCOPE = _Scope()
+#: The program's ``record`` blocks that are open.
+_RECORDINGS: weakref.WeakSet[object] = weakref.WeakSet()
+
+
+@contextlib.contextmanager
+def scope(slicer: BlockSlicer | bool) -> Iterator[None]:
+    """Have ``slicer`` take the blocks that are called meanwhile. False runs them as plain Gluon."""
+    outer, _SCOPE.slicer = _SCOPE.slicer, slicer
     try:
-        traced = Traced.of(lambda symbols: block.forward(*symbols), args)
-        for each, old in zip(blocks, before):
-            for name, value in vars(each).items():
-                if name[0] != "_" and value is not old.get(name) and arrays_in(value):
-                    raise Untraceable(f"it keeps an array in {name}")
-    except Untraceable:
-        for each, old in zip(blocks, before):
-            vars(each).update(old)
-        raise
-    return traced
+        yield
+    finally:
+        _SCOPE.slicer = outer
 
 
-def _output_bytes(form: Form) -> int:
-    graph = form.graph
-    return (
-        _OUTPUT_COPIES * sum(map(graph.bytes_of, graph.network.outputs)) * form.rows // graph.rows
-    )
+@functools.lru_cache(maxsize=None)
+def _install() -> None:
+    def backward(array: NDArray, out_grad: Any = None, *args: Any, **kwargs: Any) -> None:
+        _backward(array, out_grad, *args, **kwargs)
+
+    guard_symbols()
+    Block.__call__ = functools.update_wrapper(_call, _stock_call)
+    NDArray.backward = functools.update_wrapper(backward, NDArray.backward)
+    pairs: Any = (_stock_backward, _backward), (_stock_grad, _grad), (_stock_record, _record)
+    ours = {id(theirs): functools.update_wrapper(own, theirs) for theirs, own in pairs}
+    for module in list(sys.modules.values()):  # A script may have imported them by name.
+        names = vars(module) if inspect.ismodule(module) and vars(module) is not globals() else {}
+        names.update({name: ours[id(each)] for name, each in names.items() if id(each) in ours})
 
 
-def _bytes_in(arrays: Sequence[NDArray], ctx: mx.Context) -> int:
-    own = [array for array in arrays if array.context == ctx and array.stype == "default"]
+def _call(block: Block, *args: Any) -> Any:
+    if TRACING.blocks is not None:
+        visit(block)
+    elif _SCOPE.slicer is not False:
+        slicer: Any = _SLICERS.get(block) or _SCOPE.slicer or _chained(args)
+        if slicer:
+            return slicer.call(block, args)
+    return _stock_call(block, *args)
+
+
+def _record(train_mode: bool = True) -> Any:
+    for account in () if _RECORDINGS else list(_ACCOUNTS.values()):
+        account.end_step()  # Calls that were recorded earlier have had no backward pass.
+    _RECORDINGS.add(recording := _stock_record(train_mode))
+    return recording
+
+
+def _backward(
+    heads: Any, head_grads: Any = None, retain_graph: bool = False, train_mode: bool = True
+) -> None:
+    """Each chained call's inputs become further heads. One last pass then serves plain Gluon."""
+    heads, reached = arrays_in(heads), []
+    grads = [head_grads] if isinstance(head_grads, NDArray) else head_grads or [None] * len(heads)
+    begun: set[int] = set()
+    behind = _variables_behind(heads if _CALLS else [])
+    for call in sorted(_CALLS, key=lambda call: -call.order):
+        reached += [call] * (call.names <= behind)
+        if call.names <= behind and call.inputs:
+            _stock_grad(heads, [call.token], grads, True, False, train_mode)[0].wait_to_read()
+            for array, gradient in call.run_stages(begun, retain_graph):
+                heads, grads = [*heads, array], [*grads, gradient]
+                behind |= _variables_behind([array])
+
+    trained = {id(array): (array, request) for call in reached for array, request in call.trained}
+    # The last pass overwrites the gradient of a parameter that plain Gluon has used too.
+    shared = [a for a, r in trained.values() if r == "write" and _variables_behind([a]) <= behind]
+    with autograd.pause():
+        earlier = [(a.grad, a.grad.copyto(mx.cpu())) for a in shared if id(a) in begun]
+        _stock_backward(heads, grads, retain_graph, train_mode)
+        for gradient, term in earlier:
+            (gradient + term.as_in_context(gradient.context)).copyto(gradient)
+    begun.update(map(id, shared))
+    for call in reached:
+        call.token.grad.wait_to_read()
+        if not call.inputs:
+            call.run_stages(begun, retain_graph)
+    for array, _ in trained.values():
+        array._fresh_grad = True  # Trainer refuses a gradient that no backward pass has touched.
+    _CALLS.difference_update(() if retain_graph else reached)
+    for account in list(_ACCOUNTS.values()):
+        account.end_step(was_backward=True)
+
+
+def _grad(heads: Any, *args: Any, **kwargs: Any) -> Any:
+    if any(call.names <= _variables_behind(arrays_in(heads)) for call in list(_CALLS)):
+        raise ValueError(
+            "autograd.grad can't see through a block that runs in stages. Use attach_grad() and "
+            "backward(), or give this block room for its whole share."
+        )
+    return _stock_grad(heads, *args, **kwargs)
+
+
+def _chained(args: Sequence[Any]) -> BlockSlicer | None:
+    """The slicer of a chained call that these arrays come from.
+
+    Plain Gluon after such a call runs backward twice. That would move BatchNorm's statistics twice,
+    and spoil cuDNN's RNN, so blocks with those are staged too.
+    """
+    calls = [call for call in list(_CALLS) if call.inputs]
+    behind = _variables_behind(arrays_in(args) if calls else [])
+    return next((call.slicer for call in calls if call.names <= behind), None)
+
+
+def _learning(traced: Traced) -> dict[str, NDArray]:
+    """The inputs that have a gradient, or were recorded from something that has one."""
+    inputs = traced.inputs if autograd.is_recording() else {}
+    return {name: array for name, array in inputs.items() if _variables_behind([array])}
+
+
+def _variables_behind(arrays: Sequence[NDArray]) -> set[str]:
+    """MXNet names the arrays that have gradients var0, var1 and so on."""
+    names: set[str] = set()
+    for array in arrays:
+        with contextlib.suppress(mx.MXNetError, AssertionError):  # It is no recorded array.
+            names.update(autograd.get_symbol(array).list_inputs())
+    return {name for name in names if name.startswith("var")}
+
+
+def _bytes_on(ctx: mx.Context, arrays: Sequence[NDArray]) -> int:
+    """Arrays on ``cpu(0)`` are the host's, and don't count."""
+    own = [array for array in arrays if array.context == ctx != mx.cpu(0)]
     return sum(gpu.taken(array.size * np.dtype(array.dtype).itemsize, ctx) for array in own)
-
-
-def _held_by_loop(ctx: mx.Context, params: Mapping[str, Parameter]) -> int:
-    """The program's other arrays on a device. On ``cpu(0)`` those count as the host's."""
-    if ctx == mx.cpu(0):
-        return 0
-    counted = collections.Counter(
-        id(a) for own in _arrays_of(list(params.values())) for a in own or ()
-    )
-    found = [each for each in gc.get_objects() if issubclass(type(each), NDArray)]
-    return _bytes_in([array for array in found if id(array) not in counted], ctx)

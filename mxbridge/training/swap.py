@@ -12,9 +12,9 @@ from mxnet.module.executor_group import DataParallelExecutorGroup
 
 from ..memory.planner import Options
 from ..memory.updates import Updates
-from . import bucketing, gluon_hooks, module, stock
+from . import bucketing, module, stock
 from .executor_group import Job, SlicedGroup
-from .sliced import BlockSlicer
+from .sliced import slice_all
 
 
 def swap(**keywords: Any) -> None:
@@ -61,7 +61,7 @@ def swap(**keywords: Any) -> None:
     _replace(stock.Module, Module)
     _replace(stock.BucketingModule, BucketingModule)
     _replace(DataParallelExecutorGroup, Group)
-    gluon_hooks.DEFAULT[:] = [BlockSlicer(Options([mx.cpu()], loss_scope="batch", **keywords))]
+    slice_all(Options([mx.cpu()], loss_scope="batch", **keywords))
 
 
 _GROUP = inspect.signature(DataParallelExecutorGroup.__init__)

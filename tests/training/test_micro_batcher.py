@@ -1,7 +1,5 @@
 """MicroBatcher leaves the gradient that a plain Gluon loop on one device would."""
 
-import warnings
-
 import numpy as np
 import pytest
 from device_support import SGD, assert_close, devices, loader, mx, on_each_kind, table
@@ -150,7 +148,7 @@ def test_every_form_of_batch_gives_the_same_gradient():
         assert_close(gradient, sum(g.asnumpy() for g in net[0].weight.list_grad()))
 
 
-def test_a_parameter_that_only_some_rows_reach_gets_just_their_gradient():
+def test_a_parameter_that_the_loss_does_not_reach_gets_zeros():
     ctx = devices("cpu", 2)
     params = [mx.gluon.Parameter(name, shape=(1,), init="ones") for name in "ab"]
     for param in params:
@@ -158,20 +156,62 @@ def test_a_parameter_that_only_some_rows_reach_gets_just_their_gradient():
     batcher = mxbridge.MicroBatcher(params, ctx, micro_batch=1)
 
     def loss(x):
-        return x * params[int(x.asscalar() > 2)].data(x.context)
+        return x * params[int(x[0].asscalar() > 2)].data(x.context)
 
-    for values, expected in [([1, 3, 4, 5], [1, 12]), ([3, 1, 2, 2], [5, 3])]:
+    for values, expected in [([1, 3, 4, 5], [13, 0]), ([3, 1, 2, 2], [0, 8])]:
         batcher.backward(loss, mx.nd.array(values))
         assert [sum(g.asscalar() for g in p.list_grad()) for p in params] == expected
 
 
-def test_batch_norm_warns_once_that_it_sees_slices():
-    net = model(mx.cpu(), nn.BatchNorm())
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        batcher = mxbridge.MicroBatcher(net.collect_params(), mx.cpu(), micro_batch=4)
-        train(net, loader(*table(16), 8), batcher)
-    assert len([w for w in caught if "BatchNorm" in str(w.message)]) == 1
+@pytest.mark.parametrize("layer", [nn.BatchNorm, lambda: nn.PReLU(mx.init.Constant(0.2))])
+def test_batch_norm_and_prelu_train_as_on_the_whole_batch(layer):
+    steps = [*loader(*table(16), 8)]
+    assert_trains_alike([mx.cpu()], steps, lambda: [nn.Dense(5), layer()], micro_batch=3)
+
+
+def test_sync_batch_norm_takes_all_devices_rows():
+    counts = iter([1, 2])
+    layers = lambda: [mx.gluon.contrib.nn.SyncBatchNorm(4, next(counts))]  # noqa: E731
+    assert_trains_alike(devices("cpu", 2), [*loader(*table(16), 8)], layers, micro_batch=3)
+
+
+@pytest.mark.parametrize("options", [{"micro_batch": 2}, {"memory_limit": "1GiB"}])
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda z, y: nn.HybridLambda("broadcast_div")(z.sum(axis=1), y.sum()),
+        lambda z, y: nn.HybridLambda("dot")(z, z.transpose()).max(axis=1),
+        lambda z, y: z.sum(axis=1) / y.sum().asscalar(),
+        lambda z, y: z.astype("float32", copy=False).sum(axis=1) / len(y),
+        lambda z, y: z.sum(axis=1) * (1 + mx.autograd.is_recording()),
+    ],
+)
+def test_any_loss_gets_the_whole_batchs_gradient(loss, count, options):
+    ctx, (x, y) = devices("cpu", count), map(mx.nd.array, table(9))
+    plain, net = model(mx.cpu()), model(ctx)
+    with mx.autograd.record():
+        expected = loss(plain(x), y)
+    expected.backward()
+    batcher = mxbridge.MicroBatcher(net.collect_params(), ctx, **options)
+    for _ in range(2):
+        assert_close(batcher.backward(lambda x, y: loss(net(x), y), (x, y)), expected)
+        assert_close(sum(g.asnumpy() for g in net[0].weight.list_grad()), plain[0].weight.grad())
+
+
+def test_fields_reach_the_loss_as_they_were_meant():
+    net = nn.Dense(1, in_units=1, use_bias=False)
+    net.initialize(mx.init.Constant(2))
+    batcher = mxbridge.MicroBatcher(net.collect_params(), mx.cpu(), micro_batch=2)
+    x, y = mx.nd.ones((4, 1)), mx.nd.full((4, 1), 5)
+    for loss, batch, expected in [
+        (lambda data, label: net(data) - label, {"label": y, "data": x}, -3),
+        (lambda views: net(views[0] - views[1]), [[x, y]], -8),
+        (lambda data, scale: net(data) * scale, (x, 0.5), 1),
+    ]:
+        assert batcher.backward(loss, batch).asnumpy().tolist() == [[expected]] * 4
+    with pytest.raises(ValueError, match="parameter named for each field"):
+        batcher.backward(lambda data, y: net(data) - y, {"label": y, "data": x})
 
 
 @pytest.mark.slow
@@ -187,11 +227,6 @@ def test_mistakes_are_named():
     for options in ({}, {"memory_limit": "1MiB"}):
         with pytest.raises(ValueError, match="one loss per row"):
             mxbridge.MicroBatcher(params, mx.cpu(), **options).backward(lambda x: net(x).mean(), x)
-    limited = mxbridge.MicroBatcher(net[0].collect_params(), mx.cpu(), memory_limit="1MiB")
-    with pytest.raises(ValueError, match="Use micro_batch"):
-        limited.backward(lambda x: mx.nd.sum(net(x), axis=1), x)
-    with pytest.raises(ValueError, match="not in params"):
-        limited.backward(net, x)
 
 
 def test_a_traced_loss_follows_its_fields_types_and_may_leave_some_unused():

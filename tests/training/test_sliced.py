@@ -1,0 +1,482 @@
+"""A Gluon loop gets the same numbers from a sliced block as from a plain one, in float64."""
+
+import gc
+import logging
+import random
+import subprocess
+import sys
+import weakref
+
+import numpy as np
+import pytest
+from device_support import SGD, devices, mx
+from mxnet import autograd, gluon
+from mxnet.autograd import backward as imported_backward
+from mxnet.gluon import nn
+
+import mxbridge
+from mxbridge.slicing.step import Step
+
+ROWS = 10
+both_forms = pytest.mark.parametrize("hybrid", [False, True], ids=["imperative", "hybridized"])
+
+
+class Drawn(mx.init.Initializer):
+    """Stock's initializers take no float64 in NumPy mode."""
+
+    def _init_weight(self, name, array):
+        array[:] = np.random.randn(*array.shape) / 2
+
+
+class Net(nn.HybridBlock):
+    def __init__(self, code, *layers):
+        super().__init__()
+        self.code, self.layers = code, layers
+        for layer in layers:
+            self.register_child(layer)
+
+    def hybrid_forward(self, F, *inputs):
+        return self.code(F, *self.layers, *inputs)
+
+
+def stack(*layers, kind=nn.HybridSequential):
+    net = kind()
+    net.add(*layers)
+    return net
+
+
+def normed(width=4):
+    return stack(
+        nn.Dense(6, use_bias=False), nn.BatchNorm(), nn.Activation("tanh"), nn.Dense(width)
+    )
+
+
+def dense(width=4):
+    return stack(nn.Dense(6, activation="tanh"), nn.Dense(width))
+
+
+class Run:
+    """One run of a loop, with its blocks sliced or plain. ``seen`` is what the loop computed."""
+
+    def __init__(self, options, hybrid):
+        self.options, self.hybrid, self.blocks, self.seen = options, hybrid, [], []
+        for generator in random, np.random, mx.random:
+            generator.seed(0)
+
+    def block(self, block, ctx=None, plain=False, dtype="float64", **options):
+        block.cast(dtype)
+        block.initialize(Drawn(), ctx)
+        block.hybridize(self.hybrid)
+        self.blocks.append(block)
+        if self.options and not plain:
+            assert mxbridge.sliced(block, **(options or self.options)) is block
+        return block
+
+    def data(self, *shape, dtype="float64"):
+        return (mx.np if mx.is_np_array() else mx.nd).array(np.random.randn(*shape), dtype=dtype)
+
+    def params(self):
+        return [param for block in self.blocks for param in block.collect_params().values()]
+
+    def train(self, loss_of, shape=(ROWS, 4)):
+        trainer = gluon.Trainer(self.params(), "sgd", SGD)
+        for _ in range(2):
+            x = self.data(*shape)
+            with autograd.record():
+                loss = loss_of(x)
+            loss.backward()
+            mx.nd.waitall()  # Stock doesn't wait for the moving statistics.
+            trainer.step(ROWS)
+            self.seen.append(loss)
+
+    def numbers(self):
+        mx.nd.waitall()
+        arrays = [*self.seen, *(array for param in self.params() for array in param.list_data())]
+        return [array.asnumpy() for array in arrays]
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """The layout of each staged step."""
+    layouts, make = [], Step.__init__
+
+    def noting(step, *args):
+        make(step, *args)
+        layouts.append(step.layout)
+
+    monkeypatch.setattr(Step, "__init__", noting)
+    return layouts
+
+
+@pytest.fixture
+def alike(steps):
+    def compare(loop, hybrid=False, staged=True, tolerance=1e-10, **options):
+        found = []
+        for own in None, options or {"micro_batch": 3}:
+            loop(run := Run(own, hybrid))
+            found.append(run.numbers())
+        assert bool(steps) == staged
+        assert len(found[0]) == len(found[1])
+        for theirs, ours in zip(*found):
+            assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+            np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance)
+
+    return compare
+
+
+def contrastive(z):
+    """It relates the rows, and reads a number on the host."""
+    return -mx.nd.diag(mx.nd.log_softmax(mx.nd.dot(z, z.T))) / (1 + (z > 0).sum().asscalar())
+
+
+def any_loss(run):
+    net = run.block(normed())
+    run.train(lambda x: contrastive(net(x)))
+    run.seen.append(net(run.data(7, 4)))
+
+
+def convolutions(run):
+    body = stack(nn.Conv2D(3, 3, padding=1), nn.BatchNorm(), nn.Activation("relu"))
+    code = lambda F, body, skip, x: F.flatten(body(x) * 2 + skip(x))  # noqa: E731
+    net = run.block(Net(code, body, nn.Conv2D(3, 1)))
+    run.train(lambda x: contrastive(net(x) / 9), (ROWS, 2, 3, 3))
+
+
+def several_devices(run):
+    ctx = devices("cpu", 3)[1:]  # Neither is the default context.
+    net = run.block(normed(), ctx)
+    run.seen.append(net(run.data(4, 4).as_in_context(ctx[0])))
+    net.hybridize(run.hybrid)
+    trainer = gluon.Trainer(run.params(), "sgd", SGD)
+    for backward in imported_backward, autograd.backward, lambda all: [a.backward() for a in all]:
+        shares = gluon.utils.split_and_load(run.data(15, 4), ctx, even_split=False)
+        with autograd.record():
+            losses = [contrastive(net(x)) for x in shares]
+        backward(losses)
+        trainer.step(15)
+        run.seen += losses
+
+
+def added_gradients(run):
+    net = run.block(normed())
+    net.collect_params(".*weight").setattr("grad_req", "add")
+    net[3].bias.grad_req = "null"
+    run.train(lambda x: contrastive(net(x)))
+
+
+def inputs_and_outputs(run):
+    def code(F, left, right, x, pair, table):
+        hidden = left(x) + F.dot(pair[0], table)
+        anchors = F.slice_like(F.arange(9, dtype="float64").reshape((1, 9)), hidden, axes=1)
+        return [right(hidden), (hidden * pair[1], anchors), F.sum(hidden), F.argmax(hidden, axis=1)]
+
+    net = run.block(Net(code, normed(), dense(2)))
+
+    def loss_of(x):
+        a, (b, anchors), total, best = net(x, [x * 2, x + 1], run.data(4, 4))
+        run.seen += [anchors, best]
+        return a.sum(axis=1) * total + (b * anchors).sum(axis=1)
+
+    run.train(loss_of)
+
+
+def called_twice(run):
+    net = run.block(dense())
+    run.train(lambda x: contrastive(net(x) * net(x + 1) + net(net(x))))
+
+
+def called_plain_and_staged(run):
+    net = run.block(dense())
+    run.train(lambda x: net(net(x[:2]).tile((5, 1)) + x) * net[1].weight.data().sum() + net(x))
+
+
+def chain(run):
+    first, second, third = run.block(normed()), run.block(normed()), run.block(dense())
+    run.train(lambda x: contrastive(third(second(hidden := first(x)) + hidden) * hidden))
+
+
+def chain_between_plain_blocks(run):
+    before, net = run.block(normed(), plain=True), run.block(normed())
+    after, last = run.block(normed(), plain=True), run.block(dense(), plain=True)
+    last.hybridize(static_alloc=True, static_shape=True)
+    run.train(lambda x: contrastive(last(after(net(hidden := before(x)) + hidden))))
+
+
+def gradient_of_the_input(run):
+    net, x = run.block(normed()), run.data(ROWS, 4)
+    x.attach_grad()
+    with autograd.record(train_mode=False):
+        y = net(x) * x
+    y.backward(run.data(ROWS, 4), train_mode=False)
+    run.seen.append(x.grad)
+
+
+def adversaries(run):
+    maker, judge = run.block(dense()), run.block(dense(1))
+    trainers = [gluon.Trainer(each.collect_params(), "adam") for each in (judge, maker)]
+    for _ in range(2):
+        with autograd.record():
+            fake = maker(run.data(ROWS, 4))
+            loss = judge(fake.detach()) ** 2 - judge(run.data(ROWS, 4)).tanh()
+        loss.backward()
+        trainers[0].step(ROWS)
+        with autograd.record():
+            loss = -(judge(fake) ** 2)
+        loss.backward()
+        trainers[1].step(ROWS)
+
+
+def retained_graph(run):
+    code = lambda F, a, b, x: b(F.dot(F.dot(a(x), x, transpose_b=True), x))  # noqa: E731
+    for net in run.block(dense()), run.block(Net(code, dense(), dense())):
+        with autograd.record():
+            y = net(run.data(ROWS, 4))
+            losses = y**2, y.tanh()
+        for loss in losses:
+            loss.backward(retain_graph=True)
+            run.seen += [param.grad().copy() for param in net.collect_params().values()]
+
+
+def asks_for_the_mode(run):
+    def code(F, layer, x):
+        return layer(x) * (1 + autograd.is_recording() + 2 * autograd.is_training())
+
+    net = run.block(Net(code, normed()))
+    run.train(lambda x: net(x) ** 2)
+    run.seen.append(net(run.data(ROWS, 4)))
+    with autograd.train_mode():
+        run.seen.append(net(run.data(ROWS, 4)))
+
+
+def time_major(run):
+    cell = gluon.rnn.GRUCell(3)
+    code = lambda F, cell, x, state: cell.unroll(4, x, [state], "TNC", True)[0]  # noqa: E731
+    net = run.block(Net(code, cell))
+    run.train(lambda x: net(x, run.data(ROWS, 3)) ** 2, (4, ROWS, 2))
+
+
+def symbol_block(run):
+    data = mx.sym.var("data", dtype="float64")
+    hidden = mx.sym.BatchNorm(mx.sym.FullyConnected(data, num_hidden=3), fix_gamma=False)
+    net = run.block(gluon.SymbolBlock(mx.sym.tanh(hidden), data))
+    run.train(lambda x: contrastive(net(x)))
+
+
+LOOPS = [
+    *(any_loss, convolutions, several_devices, added_gradients, inputs_and_outputs, called_twice),
+    *(called_plain_and_staged, chain, chain_between_plain_blocks, gradient_of_the_input),
+    *(adversaries, retained_graph, asks_for_the_mode, time_major, symbol_block),
+]
+
+
+@both_forms
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_loop_gets_its_own_numbers(alike, loop, hybrid):
+    alike(loop, hybrid)
+
+
+@pytest.mark.parametrize("loop", [any_loss, called_twice, chain, retained_graph, adversaries])
+def test_recomputing_changes_no_number(alike, loop):
+    alike(loop, recompute=True)
+
+
+@both_forms
+def test_numpy_mode(alike, np_mode, hybrid):
+    def loop(run):
+        first, second = run.block(normed()), run.block(Net(lambda F, a, x: a(x).sum(), dense()))
+        run.train(lambda x: mx.np.tanh(second(first(x)) / 9))
+
+    alike(loop, hybrid)
+
+
+def test_float16(alike):
+    def loop(run):
+        net = run.block(stack(nn.Embedding(5, 3), nn.Activation("tanh")), dtype="float16")
+        with autograd.record():
+            y = net(mx.nd.arange(ROWS) % 5)
+        y.backward()
+        run.seen += [y, net[0].weight.grad()]
+
+    alike(loop, tolerance=2e-3)
+
+
+@both_forms
+def test_a_share_that_fits_is_plain_gluon_with_its_draws(alike, hybrid):
+    def loop(run):
+        code = lambda F, net, x: net(x) * random.random()  # noqa: E731
+        net = run.block(Net(code, stack(dense(), nn.Dropout(0.5), normed())))
+        run.train(lambda x: contrastive(net(x)))
+
+    alike(loop, hybrid, staged=False, tolerance=0, memory_limit="1GiB")
+
+
+@pytest.mark.slow
+def test_a_limit_takes_slices_in_training_and_in_prediction(alike, steps):
+    def loop(run):
+        wide = [nn.Dense(300, activation="tanh"), nn.BatchNorm(), nn.Dense(2)]
+        first, second = run.block(stack(*wide)), run.block(stack(nn.Dense(300), nn.Dense(2)))
+        run.train(lambda x: second(first(x)).tanh() / 100, (2000, 4))
+        run.seen.append(first(run.data(3000, 4)))
+
+    alike(loop, memory_limit="2MiB")
+    assert len(steps) == 5 and all(len(layout.slices) > 1 for layout in steps)
+
+
+def test_dropout_has_one_mask_in_both_passes():
+    net = stack(nn.Dense(50, in_units=1, use_bias=False), nn.Dropout(0.5))
+    net.initialize(mx.init.One())
+    mxbridge.sliced(net, micro_batch=3)
+    with autograd.record():
+        one, other = net(mx.nd.ones((ROWS, 1))), net(mx.nd.ones((ROWS, 1)))
+    autograd.backward([one, other])
+    assert len({row.tobytes() for y in (one, other) for row in y.asnumpy()}) == 2 * ROWS
+    assert (net[0].weight.grad()[:, 0] == (one + other).sum(axis=0)).min() == 1
+
+
+def pauses(F, layer, x):
+    with autograd.pause():
+        scale = layer(x * 2)
+    return layer(x) * scale
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        lambda F, layer, x: layer(x) / x.shape[0],
+        lambda F, layer, x: layer(x) / len(x),
+        lambda F, layer, x: F.broadcast_mul(layer(x), x[0]),
+        lambda F, layer, x: layer(x) * x.mean(axis=0),
+        lambda F, layer, x: F.contrib.boolean_mask(layer(x), x.sum(axis=1) > 0),
+        pauses,
+    ],
+)
+def test_code_that_symbols_would_change_runs_as_it_is(alike, caplog, code):
+    def loop(run):
+        net = run.block(Net(code, dense()))
+        run.train(lambda x: net(x) ** 2)
+
+    with caplog.at_level(logging.INFO, "mxbridge"):
+        alike(loop)
+    assert caplog.text.count("so the HybridBlocks inside it are sliced") == 1
+
+
+def test_a_block_keeps_its_state_and_its_hooks(alike):
+    class Counting(nn.Block):
+        def __init__(self, keeps):
+            super().__init__()
+            self.layer, self.calls, self.keeps, self.kept = dense(), 0, keeps, []
+
+        def forward(self, x):
+            self.calls += 1
+            y = self.layer(x) * self.calls
+            if self.keeps:
+                self.kept.append(y)
+            return y
+
+    def loop(run):
+        counting, keeping, hooked = (run.block(Counting(keeps)) for keeps in (False, True, False))
+        for block in counting, hooked.layer[0]:
+            block.register_forward_hook(lambda block, inputs, output: run.seen.append(output))
+        run.train(lambda x: counting(x) * keeping(x) + hooked(x))
+        run.seen += keeping.kept
+
+    alike(loop)
+
+
+def test_saving_loading_casting_and_exporting(alike, tmp_path):
+    def loop(run):
+        net, path = run.block(normed()), str(tmp_path / "net")
+        run.train(lambda x: net(x) ** 2)
+        net.save_parameters(path)
+        net.export(path)
+        run.train(lambda x: net(x) ** 2)
+        net.load_parameters(path)
+        net.collect_params().reset_ctx(mx.cpu())
+        run.train(lambda x: net(x) ** 2)
+        loaded = gluon.SymbolBlock.imports(f"{path}-symbol.json", "data", f"{path}-0000.params")
+        run.seen.append(loaded(run.data(2, 4)))
+
+    alike(loop, hybrid=True)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_estimator(alike):
+    estimator = pytest.importorskip("mxnet.gluon.contrib.estimator")
+
+    def loop(run):
+        net = run.block(normed())
+        dataset = gluon.data.ArrayDataset(run.data(25, 4), run.data(25, 4))
+        loader, trainer = gluon.data.DataLoader(dataset, ROWS), gluon.Trainer(run.params(), "adam")
+        fitter = estimator.Estimator(net, gluon.loss.L2Loss(), mx.metric.MSE(), trainer=trainer)
+        fitter.fit(loader, loader, epochs=1)
+
+    alike(loop, tolerance=1e-7)
+
+
+def test_a_call_and_a_block_that_are_dropped_hold_nothing(monkeypatch):
+    made, make = [], Step.__init__
+    monkeypatch.setattr(Step, "__init__", lambda *a: made.append(weakref.ref(a[0])) or make(*a))
+    net = Run({"micro_batch": 3}, False).block(dense())
+    for backward in True, False:
+        with autograd.record():
+            loss = net(mx.nd.ones((ROWS, 4), dtype="float64"))
+        if backward:
+            loss.backward()
+    made.append(weakref.ref(net[0].weight))
+    del net, loss
+    mx.nd.waitall()
+    gc.collect()
+    assert [each() for each in made] == [None] * 3
+
+
+def test_what_cannot_be_exact_is_refused():
+    with pytest.raises(TypeError, match="Gluon Block"):
+        mxbridge.sliced(mx.sym.var("data"), micro_batch=2)
+    with pytest.raises(ValueError, match="needs a memory_limit"):
+        mxbridge.sliced(dense())
+    run = Run({"micro_batch": 3}, False)
+    net, x = run.block(dense()), run.data(ROWS, 4)
+    x.attach_grad()
+    with autograd.record(), pytest.raises(ValueError, match=r"autograd\.grad"):
+        autograd.grad(net(x), x)
+    together = run.block(gluon.contrib.nn.SyncBatchNorm(4, 2), dtype="float32")
+    with autograd.record(), pytest.raises(ValueError, match="Use MicroBatcher"):
+        together(x.astype("float32"))
+    drawing = run.block(stack(dense(), nn.Dropout(0.5)), recompute=True)
+    with autograd.record():
+        y = drawing(x)
+    y.backward(retain_graph=True)
+    with pytest.raises(ValueError, match="second backward pass"):
+        y.backward()
+
+
+SCRIPT = """
+import mxnet as mx
+from mxnet import autograd, gluon
+mx.random.seed(0)
+net = gluon.nn.Sequential()
+net.add(gluon.nn.Dense(400, "tanh"), gluon.nn.BatchNorm(), gluon.nn.Dense(3))
+net.cast("float64")
+net.initialize()
+trainer = gluon.Trainer(net.collect_params(), "sgd", {"learning_rate": 0.1})
+x = mx.nd.random.normal(shape=(1000, 5), dtype="float64")
+for _ in range(3):
+    with autograd.record():
+        loss = gluon.loss.L2Loss()(net(x), x[:, :3])
+    loss.backward()
+    trainer.step(1000)
+print(loss.sum().asscalar())
+"""
+
+
+@pytest.mark.slow
+def test_the_launcher_slices_an_unedited_script(tmp_path):
+    (script := tmp_path / "train.py").write_text(SCRIPT)
+    stock, limited = (
+        subprocess.run(
+            [sys.executable, "-m", "mxbridge", *flags, script], capture_output=True, text=True
+        )
+        for flags in ([], ["--memory-limit", "3MiB"])
+    )
+    assert "runs its 1000 rows in slices" in limited.stderr, limited.stderr
+    assert float(limited.stdout) == pytest.approx(float(stock.stdout), rel=1e-10)
