@@ -1,7 +1,7 @@
 """NumPy access to MXNet's host memory and its record reader, through its C API.
 
-The memory always belongs to MXNet. The other way round (``nd.from_numpy``, DLPack) frees Python
-objects on engine threads, which hangs at a fork and aborts at exit.
+The memory always belongs to MXNet. The other way round (``nd.from_numpy``) frees Python objects on
+engine threads, which hangs at a fork and aborts at exit.
 """
 
 from __future__ import annotations
@@ -10,14 +10,16 @@ import ctypes
 import functools
 import math
 import mmap
+import os
+import tempfile
 from ctypes import byref, c_size_t, c_void_p
-from typing import Any
+from typing import Any, Callable
 
 import numpy as np
 from mxnet.base import _LIB, NDArrayHandle, check_call
-from mxnet.ndarray import NDArray
+from mxnet.ndarray import NDArray, from_dlpack
 from mxnet.ndarray.sparse import BaseSparseNDArray
-from mxnet.recordio import MXIndexedRecordIO
+from mxnet.recordio import MXRecordIO
 
 MAX_ELEMENTS = 2**31 - 1
 
@@ -28,6 +30,8 @@ TYPE_CODES = {
         ["float32", "float64", "float16", "uint8", "int32", "int8", "int64", "bool"]
     )
 }
+#: The bytes before an array in a file for :func:`mapped`. They hold MXNet's count of its users.
+FILE_HEADER = 16
 _CPU = 1
 _HUGE_BYTES = 4 << 20
 # For calls that return at once: giving up the GIL for them costs more than they do.
@@ -68,6 +72,10 @@ def empty(shape: tuple[int, ...], dtype: Any, cpu: int = 0) -> np.ndarray:
     return array
 
 
+#: Makes an array that will be a batch's field. A worker replaces it, to share that memory.
+new_field: Callable[[tuple[int, ...], Any], np.ndarray] = empty
+
+
 def owner(array: np.ndarray) -> NDArray | None:
     """The NDArray behind a whole array from :func:`empty`; None for any other array or slice."""
     memory = array.base
@@ -90,14 +98,36 @@ def view(array: NDArray) -> np.ndarray:
     return _expose(array, shape, array.dtype, _Memory)
 
 
+def anonymous_file() -> int:
+    """The descriptor of a new file without a name. A memfd doesn't count against /dev/shm."""
+    # Asked of the C library, since some builds of Python lack os.memfd_create.
+    if hasattr(_QUICK, "memfd_create") and (descriptor := _QUICK.memfd_create(b"mxbridge", 1)) >= 0:
+        return descriptor
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def mapped(descriptor: int, shape: tuple[int, ...], dtype: np.dtype) -> NDArray:
+    """An array over a file, on Linux. MXNet closes the descriptor when it frees the array."""
+    # MXNet aborts if the count falls below zero, and each fork that frees the array lowers it.
+    os.pwrite(descriptor, np.int32(1 << 30).tobytes(), 0)
+    sizes, handle = (ctypes.c_int * len(shape))(*shape), NDArrayHandle()
+    arguments = os.getpid(), descriptor, sizes, len(shape), TYPE_CODES[dtype], byref(handle)
+    check_call(_LIB.MXNDArrayCreateFromSharedMemEx(*arguments))
+    # That array is on cpu_shared, which a hybridized block refuses. MXNet's own DLPack tensor
+    # gives the same memory on cpu(0), and is freed without Python.
+    return from_dlpack(NDArray(handle).to_dlpack_for_read())
+
+
 def wait_until_unused(array: NDArray) -> None:
     """Block until every queued operation that reads or writes the array has run."""
     check_call(_LIB.MXNDArrayWaitToWrite(array.handle))
 
 
-def read_record(reader: MXIndexedRecordIO, key: int | str) -> bytes:
-    """The reader's ``read_idx(key)``, which itself makes a new ctypes type for each size."""
-    reader.seek(key)
+def read_record(reader: MXRecordIO, offset: int) -> bytes:
+    """The record at an offset. The reader's own ``read`` makes a new ctypes type for each size."""
+    reader._check_pid(allow_reset=True)
+    check_call(_LIB.MXRecordIOReaderSeek(reader.handle, c_size_t(offset)))
     data, size = c_void_p(), c_size_t()
     check_call(_LIB.MXRecordIOReaderReadRecord(reader.handle, byref(data), byref(size)))
     return ctypes.string_at(data, size.value) if data else b""
@@ -113,7 +143,8 @@ def _request(shape: tuple[int, ...], dtype: Any) -> tuple[Any, int] | None:
 
 def _expose(array: NDArray, shape: tuple[int, ...], dtype: Any, kind: type[_Memory]) -> np.ndarray:
     address = c_void_p()
-    if _QUICK.MXNDArrayGetData(array.handle, byref(address)):
+    # For an MKLDNN array this waits for its readers, and a Custom operator needs the GIL.
+    if (_QUICK if kind is _NewMemory else _LIB).MXNDArrayGetData(array.handle, byref(address)):
         check_call(-1)
     memory: Any = kind.from_address(address.value or 0)
     memory.owner = array

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import copy
 import sys
-import warnings
 from typing import Any, Callable, Sequence
 
 import mxnet as mx
@@ -45,7 +45,6 @@ class Layers:
             else:
                 break
         self.base = dataset
-        _warn_of_series(dataset)
 
     def locate(self, indices: Any) -> np.ndarray | None:
         """The base's rows, in range and not negative; None if the dataset must judge them."""
@@ -80,17 +79,23 @@ def columns_of(base: Any) -> Sequence[Any]:
     return base._data if _reads_like(base, "ArrayDataset") else []
 
 
-def _warn_of_series(base: Any) -> None:
-    pandas: Any = sys.modules.get("pandas")
-    for column in columns_of(base) if pandas else ():
-        numbered = isinstance(column, pandas.Series) and column.index.dtype.kind in "iuf"
-        if numbered and not column.index.equals(pandas.RangeIndex(len(column))):
-            warnings.warn(
-                f"the dataset holds a pandas Series whose index begins {column.index[:3].tolist()} "
-                "and isn't 0, 1, 2 and so on. Gluon looks a Series up by its index, not by "
-                "position, so rows can get other rows' values. Pass series.to_numpy() instead.",
-                stacklevel=2,
-            )
+def by_position(dataset: Any) -> Any:
+    """The dataset, or a copy of its layers in which row i of a pandas Series is its i-th value.
+
+    Gluon looks a Series up by its index, so that a shuffled table's rows get other rows' values.
+    """
+    if (pandas := sys.modules.get("pandas")) and isinstance(dataset, pandas.Series):
+        return dataset.reset_index(drop=True)
+    sampled = _reads_like(dataset, "_SampledDataset", "_FilteredDataset")
+    several = _reads_like(dataset, "ArrayDataset")
+    if not (sampled or several or _reads_like(dataset, "SimpleDataset", "_LazyTransformDataset")):
+        return dataset
+    name = "_dataset" if sampled else "_data"
+    old = dataset._data if several else [getattr(dataset, name)]
+    new = [by_position(inner) for inner in old]
+    if any(a is not b for a, b in zip(old, new)):
+        setattr(dataset := copy.copy(dataset), name, new if several else new[0])
+    return dataset
 
 
 def _reads_like(dataset: Any, *names: str) -> bool:
@@ -135,7 +140,7 @@ def _array_taker(array: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     least = 0 if dtype == np.float32 else _DIRECT_BYTES / max(1, array[:1].nbytes)
 
     def take(rows: np.ndarray) -> np.ndarray:
-        out = host.empty((len(rows), *shape), dtype) if len(rows) >= least else None
+        out = host.new_field((len(rows), *shape), dtype) if len(rows) >= least else None
         # The rows are checked already, and mode="raise" would fill a second buffer first.
         return array.take(rows, 0, out, "clip")
 

@@ -13,23 +13,24 @@ from mxnet.gluon.data.dataset import _TransformFirstClosure
 
 from ..batch import arrays
 from ..batch.record import Batch, unpack
-from .collate import SampleError, collate, each
-from .datasets import Layers, Unknown, batch_reader, columns_of
+from .collate import SampleError, collate, each, faster
+from .datasets import Layers, Unknown, batch_reader, by_position, columns_of
 from .images import EncodedImages, encoded_images
 from .transforms import Chain, Transforms, to_gluon
 
 
 class Fetcher:
     def __init__(self, dataset: Any, batchify_fn: Any) -> None:
-        self._dataset = dataset
+        self._dataset = by_position(dataset)
         #: Fields are the samples stacked along axis 0, in new arrays.
         self.stacks = batchify_fn in (default_batchify_fn, default_mp_batchify_fn)
-        self._batchify = collate if self.stacks else batchify_fn
+        ours = collate if self.stacks else faster(batchify_fn)
+        self._batchify, self._owned = ours or batchify_fn, ours is not None
         #: Faster in this process than the hand-over from a worker would be.
         self.quick = False
         self._whole: Callable[[np.ndarray], Any] | None = None
         try:
-            self._layers = Layers(dataset)
+            self._layers = Layers(self._dataset)
             self.path, self.reason = "whole-batch", "; ".join(self._plan(self._layers))
         except Unknown as why:
             self.path, self.reason = "ordinary", str(why)
@@ -37,9 +38,9 @@ class Fetcher:
     def fetch(self, indices: Any) -> Batch:
         try:
             if self._whole is not None and (rows := self._layers.locate(indices)) is not None:
-                return unpack(self._whole(rows), len(rows), self.stacks)
+                return unpack(self._whole(rows), len(rows), self._owned)
             samples = each(self._dataset.__getitem__, indices)
-            return unpack(self._batchify(samples), len(samples), self.stacks)
+            return unpack(self._batchify(samples), len(samples), self._owned)
         except SampleError as failed:
             message = f"{failed.__cause__}\n{loading(indices, *failed.args)}"
             raise blame(type(failed.__cause__), message) from failed.__cause__

@@ -16,6 +16,8 @@ from typing import Iterator
 _PATIENCE = 5
 #: ``os.getpid()``, without a system call for each batch.
 pid = os.getpid()
+#: Held while a batch from a worker is received. Loading threads wait for those, so it comes last.
+receiving = threading.RLock()
 # Each thread's ``lock``, and ``held``: the locks that it took for each pause that is under way.
 _THREAD = threading.local()
 _LOCKS: weakref.WeakKeyDictionary[threading.RLock, None] = weakref.WeakKeyDictionary()
@@ -43,8 +45,8 @@ def _pause() -> None:
     vars(_THREAD).setdefault("held", []).append([])
     if len(_THREAD.held) == 1:
         # A thread that reads another's batches started later, and has to stop first.
-        for reference in reversed(_LOCKS.keyrefs()):
-            if (lock := reference()) is not None and lock.acquire(timeout=_PATIENCE):
+        for lock in [*(reference() for reference in reversed(_LOCKS.keyrefs())), receiving]:
+            if lock is not None and lock.acquire(timeout=_PATIENCE):
                 _THREAD.held[0].append(lock)
 
 
@@ -54,8 +56,8 @@ def _resume() -> None:
 
 
 def _forget() -> None:
-    global pid
-    pid = os.getpid()
+    global pid, receiving
+    pid, receiving = os.getpid(), threading.RLock()
     _LOCKS.clear()
     vars(_THREAD).clear()
 

@@ -79,12 +79,15 @@ def encoded_images(base: Any) -> EncodedImages | None:
         how = f"ImageRecords decodes the images{extra}"
         return EncodedImages(base._read, base._decode, transforms, how)
     if getitem is vision.ImageFolderDataset.__getitem__:
-        read = functools.partial(_read_file, base)
+        read = lambda row: (Path(base.items[row][0]).read_bytes(), base.items[row][1])  # noqa: E731
     # It reads through super(), so a class between the two could change the bytes.
     elif getitem is vision.ImageRecordDataset.__getitem__ and (
         super(vision.ImageRecordDataset, base).__getitem__.__func__ is RecordFileDataset.__getitem__
     ):
-        read = functools.partial(_read_record, base)
+        # A reader has one position, and the user's code may read the dataset while we prefetch.
+        path = base.filename
+        reader = mx.recordio.MXRecordIO(path, "r") if os.path.exists(path) else base._record
+        read = functools.partial(_read_record, base, reader)
     else:
         return None
     transforms = [(to_gluon, True)] + [(base._transform, False)] * (base._transform is not None)
@@ -101,15 +104,11 @@ def encoded_images(base: Any) -> EncodedImages | None:
     return EncodedImages(read, pixels, transforms, how)
 
 
-def _read_record(base: vision.ImageRecordDataset, row: int) -> tuple[Any, Any]:
+def _read_record(base: RecordFileDataset, reader: mx.recordio.MXRecordIO, row: int) -> Any:
     key = base._record.keys[row]
-    if (parts := split(host.read_record(base._record, key))) is None:
+    if (parts := split(host.read_record(reader, base._record.idx[key]))) is None:
         raise ValueError(f"key {key} of {base.filename} is no image record.")
     return parts
-
-
-def _read_file(base: vision.ImageFolderDataset, row: int) -> tuple[Any, Any]:
-    return Path(base.items[row][0]).read_bytes(), base.items[row][1]
 
 
 def _by_mxnet(data: Any, flag: int) -> np.ndarray:

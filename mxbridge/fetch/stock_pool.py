@@ -65,7 +65,7 @@ def take_begun_pass(loader: DataLoader) -> Iterator[Any] | None:
 
 def in_threads(loader: DataLoader, fetcher: Fetcher, order: Iterator[Any]) -> Iterator[Batch]:
     pool = loader._worker_pool
-    if pool._state != RUN:  # The loader has ended its threads.
+    if pool._state != RUN:  # An error in a loop over the loader itself has ended its threads.
         yield from map(fetcher.fetch, order)
         return
 

@@ -23,7 +23,7 @@ from mxnet.gluon.data.vision import transforms as stock
 from ..batch import arrays, host
 from ..batch.prepared import PreparedCall
 from .collate import as_input, collate, each
-from .random_crop import RandomCrop, Window
+from .random_crop import Window, window_of
 
 Step = Callable[[Any], Any]
 Steps = Sequence[Any]
@@ -37,7 +37,6 @@ _CROPS = (stock.CenterCrop, stock.RandomResizedCrop)
 _FLIPS = {stock.RandomFlipLeftRight: np.s_[:, ::-1], stock.RandomFlipTopBottom: np.s_[::-1]}
 _COLOUR_ONLY = (stock.RandomHue, stock.RandomColorJitter, stock.RandomLighting)
 _JITTERS = (stock.RandomBrightness, stock.RandomContrast, stock.RandomSaturation, *_COLOUR_ONLY)
-_NO_MXNET_DRAWS = (*_FIXED, *_CROPS, RandomCrop)
 #: What follows the height and the width in an image's shape.
 _CHANNELS = (1,), (3,)
 # Images are worked on in groups of about this size, so that each pass finds them in the cache.
@@ -63,16 +62,16 @@ class Chain:
         self.how = [f"{', '.join(map(_name, group))} {how}" for how, group in groups if group]
 
         # MXNet's draws can be made for many images at once if no other step draws between them.
-        drawing = [s for s in per_sample if _why_foreign(s) or type(s) not in _NO_MXNET_DRAWS]
+        drawing = [s for s in per_sample if type(s) not in (*_FIXED, *_CROPS) and not window_of(s)]
         earlier, last = _split_off(self._steps, (*_FLIPS, *_JITTERS))
         only_flips = not self.foreign and all(type(step) in _FLIPS for step in drawing)
         self._flips = len(drawing) if only_flips else 0
-        self._jitters = last if drawing == [*last] and not only_flips else []
+        self._jitters = last if drawing == [*last] and not (only_flips or self.foreign) else []
         self._steps = earlier if self._jitters else self._steps if per_sample else []
         self._pad: Step = _on_host
-        if one_shape and per_sample and type(per_sample[0]) is RandomCrop and not reasons[0]:
-            crop, *rest = [step for step in self._steps if step is not to_gluon]
-            self._pad, self._steps = crop._window.padded, [crop._window, *rest]
+        if one_shape and per_sample and not reasons[0] and (window := window_of(per_sample[0])):
+            rest = [step for step in self._steps if step is not to_gluon][1:]
+            self._pad, self._steps = window.padded, [window, *rest]
 
     def on_stacked(self, samples: Any) -> Any:
         """The batch from an array in which the samples are stacked."""
@@ -94,7 +93,7 @@ class Chain:
             images, shape, dtype = _form(images, start)
             direct = _steps_in_numpy(steps, shape, dtype) == len(steps) > 0
             if direct and not start:
-                floats = host.empty((count, shape[2], *shape[:2]), np.float32)
+                floats = host.new_field((count, shape[2], *shape[:2]), np.float32)
             if direct and floats is not None and floats.shape[1:] == (shape[2], *shape[:2]):
                 done.extend(_to_floats(steps, images, floats[start : start + len(images)]))
             else:
@@ -112,7 +111,7 @@ class Chain:
                 images = images if type(images) is list else as_input(images)
                 return _stack(each(_compile(steps), images))
             if count := _steps_in_numpy(steps, shape, dtype):
-                floats = host.empty((len(images), shape[2], *shape[:2]), np.float32)
+                floats = host.new_field((len(images), shape[2], *shape[:2]), np.float32)
                 images, steps = _to_floats(steps[:count], _on_host(images), floats), steps[count:]
             else:
                 images, steps = _faster(steps[0])(_stack(images)), steps[1:]
@@ -147,9 +146,9 @@ def _name(step: Step) -> str:
 def _why_foreign(step: Any) -> str | None:
     """Why a step can only be called as it is; None if we know what it does."""
     kind = type(step)
-    if step is to_gluon or kind is Window:
+    if step is to_gluon or isinstance(step, Window):
         return None
-    if kind not in (*_CONTAINERS, RandomCrop) and kind.__module__ != stock.__name__:
+    if kind not in _CONTAINERS and kind.__module__ != stock.__name__ and not window_of(step):
         return f"the transform {_name(step)} is not one of Gluon's"
     if _has_hooks(step):
         return f"the transform {_name(step)} has hooks"
@@ -193,8 +192,8 @@ def _faster(step: Any, coins: Iterator[int] | None = None) -> Step:
         return functools.partial(_flip, step, coins)
     if kind in _JITTERS:
         return functools.partial(_operate, step)
-    if kind in (RandomCrop, Window):
-        return step._window.crop if kind is RandomCrop else step
+    if (window := window_of(step)) or isinstance(step, Window):
+        return window.crop if window else step
     if kind.__name__ == "RandomApply":
         inner = _compile([*_flatten([step.transforms])])
         return lambda image: image if step.p < random.random() else inner(image)
@@ -326,17 +325,7 @@ def _steps_in_numpy(steps: Steps, shape: tuple[int, ...], dtype: np.dtype | None
 
 
 def _stack(images: Any) -> Any:
-    if type(images) is not list:
-        return images
-    images, shape, dtype = _form(images)
-    if shape[2:] not in _CHANNELS:
-        return collate(images)
-    batch = host.empty((len(images), *shape), dtype)
-    for row, image in enumerate(images):
-        # NumPy copies a mirrored image a pixel at a time, but one channel a row at a time.
-        for channel in range(shape[2]) if image.strides[1] < 0 else [slice(None)]:
-            batch[row, :, :, channel] = image[:, :, channel]
-    return batch
+    return collate(_form(images)[0]) if type(images) is list else images
 
 
 def _form(images: Any, start: int = 0) -> tuple[Any, tuple[int, ...], Any]:

@@ -141,6 +141,7 @@ def test_exhaustion_in_a_worker_is_named(fault, error, message):
 def test_exhausted_descriptors_are_named():
     limits, held = resource.getrlimit(resource.RLIMIT_NOFILE), []
     with DataIterLoader(DataLoader(Rows(20), 4, num_workers=2)) as loader:
+        list(loader)
         resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 20, limits[1]))
         try:
             with pytest.raises(OSError, match="Too many open files"):
@@ -201,6 +202,55 @@ def test_workers_draw_different_numbers_reproducibly():
     first = draws(0)
     assert len(set(first + draws(1))) == 2 * 2 * 8 * 3
     assert draws(0, workers=3) == first
+
+
+class OwnNoise(Rows):
+    """Draws from generators of its own, of each kind."""
+
+    def __init__(self, seed):
+        super().__init__(8)
+        self.draws = [
+            np.random.default_rng(seed).random,
+            np.random.RandomState(seed).randn,
+            np.random.RandomState(np.random.PCG64(seed + 9)).rand,
+            random.Random(seed).random,
+        ]
+
+    def __getitem__(self, index):
+        return np.array([draw() for draw in self.draws])
+
+
+def test_generators_that_a_dataset_owns_follow_its_seed_and_never_repeat():
+    def draws(seed, workers=2):
+        np.random.seed(0)
+        with DataIterLoader(DataLoader(OwnNoise(seed), 1, num_workers=workers)) as loader:
+            return [value for _ in range(2) for batch in loader for value in batch.asnumpy()[0]]
+
+    first = draws(0)
+    assert len(set(first + draws(1))) == 2 * 2 * 8 * 4
+    assert draws(0, workers=3) == first
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_a_scripts_global_generator_never_repeats(start, tmp_path):
+    done = run(
+        tmp_path,
+        f"""
+        import multiprocessing, numpy as np
+        from mxnet.gluon.data import DataLoader, SimpleDataset
+        rng = np.random.default_rng(0)
+
+        def noise(_):
+            return rng.random()
+
+        if __name__ == "__main__":
+            multiprocessing.set_start_method("{start}")
+            loader = DataLoader(SimpleDataset(range(8)).transform(noise), 2, num_workers=2)
+            print(len({{x for batch in mxbridge.DataIterLoader(loader) for x in batch.asnumpy()}}))
+        """,
+    )
+    assert (done.stdout, done.stderr) == ("8\n", "")
 
 
 @pytest.mark.parametrize("threads", [False, True])

@@ -336,3 +336,18 @@ def test_prefetching_adapters_over_one_record_file_keep_their_own_rows(tmp_path,
     loaders = [DataIterLoader(DataLoader(dataset, 10), prefetch=4) for _ in range(2)]
     for batches in zip(*zip(*loaders)):
         assert [label for _, labels in batches for label in labels.asnumpy()] == expected
+
+
+def test_the_users_own_reads_of_a_record_file_leave_a_prefetching_adapter_its_rows(tmp_path):
+    dataset = vision.ImageRecordDataset(write_images(tmp_path, jpegs(60)))
+    dataset._record.seek(7)
+    with DataIterLoader(DataLoader(dataset, 10), prefetch=4) as loader:
+        assert [label for _, labels in loader for label in labels.asnumpy()] == list(range(60))
+    assert mx.recordio.unpack(dataset._record.read())[0].label == 7
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_batch_of_several_groups_gives_the_loaders_bits(tmp_path, ending):
+    steps = [STEPS[name]() for name in ("padded", "flip", "lighting")] + ENDINGS[ending]()
+    dataset = ENCODED["records"](tmp_path, jpegs(90)).transform_first(T.Compose(steps))
+    check_same(DataLoader(dataset, 89))

@@ -1,7 +1,6 @@
 """The whole-batch path gives the loader's own bits, or isn't taken."""
 
 import os
-import warnings
 
 import mxnet as mx
 import numpy as np
@@ -203,20 +202,50 @@ def test_anything_unproven_takes_the_ordinary_path(dataset, options, reason):
     assert reason in check_same(DataLoader(dataset(), 3, shuffle=True, **options), "ordinary")
 
 
-@pytest.mark.parametrize("options", [{}, {"batchify_fn": lambda rows: np.array(rows)}])
-def test_a_series_that_is_out_of_order_is_warned_of(options):
+@pytest.mark.parametrize(
+    "options", [{}, {"num_workers": 1}, {"batchify_fn": lambda rows: tuple(np.array(rows).T)}]
+)
+@pytest.mark.parametrize("index", [[3, 0, 5, 1, 4, 2], [10, 11, 12, 13, 14, 15], list("fedcba")])
+def test_a_series_is_read_by_position(index, options):
     pandas = pytest.importorskip("pandas")
-    values = pandas.Series(np.arange(6.0))
+    series = pandas.Series(np.arange(6.0), index)
+    base = ArrayDataset(np.arange(6.0), series)
+    dataset = base.take(5).transform(lambda x, y: (x, y))
+    with DataIterLoader(DataLoader(dataset, 3, **options)) as loader:
+        assert batches_of(loader) == cut(range(5), 3)
+    assert base._data[1] is series
+    (alone,) = DataIterLoader(DataLoader(series, 6))
+    assert alone.asnumpy().tolist() == list(range(6))
 
-    def load(series):
-        list(DataIterLoader(DataLoader(ArrayDataset(np.arange(6.0), series).take(5), 3, **options)))
 
-    with pytest.warns(UserWarning, match=r"begins \[5, 4, 3\].*to_numpy"):
-        load(values[::-1])
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        load(values)
-        load(values[::-1].to_numpy())
+@pytest.mark.slow
+def test_an_mkldnn_array_can_be_read_while_a_custom_operator_holds_up_its_reader(tmp_path):
+    done = run(
+        tmp_path,
+        """
+        import faulthandler, time
+        import mxnet as mx
+
+        class Slow(mx.operator.CustomOp):
+            def forward(self, is_train, req, in_data, out_data, aux):
+                time.sleep(0.3)
+                self.assign(out_data[0], req[0], 1)
+
+        @mx.operator.register("slow")
+        class SlowProp(mx.operator.CustomOpProp):
+            def create_operator(self, ctx, shapes, dtypes):
+                return Slow()
+
+        split_batch, ones = mxbridge.split_batch, mx.nd.ones
+        faulthandler.dump_traceback_later(20, exit=True)
+        options = {"kernel": (3, 3), "num_filter": 16, "no_bias": True}
+        maps = mx.nd.Convolution(ones((4, 16, 8, 8)), ones((16, 16, 3, 3)), **options)
+        maps.wait_to_read()
+        total = mx.nd.Custom(ones(maps.shape), op_type="slow") + maps
+        print([part.max().asscalar() == 144 for part in split_batch(maps, [mx.cpu(0), mx.cpu(1)])])
+        """,
+    )
+    assert done.stdout.count("True") == 2, done.stderr
 
 
 class Offering(Dataset):
