@@ -1,4 +1,4 @@
-"""Time image pipelines and record reading, and print the tables for the manual.
+"""Time image pipelines without workers, and print the tables for the manual.
 
 The images are windows of the two photographs that scikit-learn ships. Every contender runs once in
 each round, and a ratio is the median of the rounds' ratios. PyTorch is timed if it is installed.
@@ -7,23 +7,19 @@ each round, and a ratio is the median of the rounds' ratios. PyTorch is timed if
 from __future__ import annotations
 
 import argparse
-import contextlib
 import importlib.util
 import io
 import random
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 from unittest import mock
 
-from timing import race, speedup
+from timing import race_on, show, speedup
 
 from mxbridge import DataIterLoader, ImageRecords, RandomCrop, RecordFile
 from mxbridge.datasets.recordio import decode
-from mxbridge.fetch import images
 
 # isort: split
 import mxnet as mx
@@ -38,19 +34,6 @@ MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 BATCH = 128
 # With a hue as well, MXNet's own operator crashes the process on some pixels.
 JITTER = (0.4, 0.4, 0.4)
-# Run in a new process, whose peak memory is then that of the index.
-OPEN_INDEX = """
-import re, sys, time
-from mxbridge import RecordFile
-
-def memory(name):
-    with open("/proc/self/status") as file:
-        return 1024 * int(re.search(name + ":(.*)kB", file.read())[1])
-
-before, start = memory("VmRSS"), time.process_time()
-records = RecordFile(sys.argv[1])
-print(time.process_time() - start, memory("VmRSS") - before, memory("VmHWM") - before)
-"""
 
 
 def windows(count, width, height):
@@ -108,13 +91,12 @@ def pil_padded_crop(image):
 
 
 def pil_jitter(image):
-    image = pil_padded_crop(image)
     for kind in (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color):
         image = kind(image).enhance(random.uniform(0.6, 1.4))
     return image
 
 
-def pytorch_loader(source, augment):
+def pytorch_loader(source, augment, workers=0):
     """The usual PyTorch pipeline: Pillow decodes and augments, and PyTorch normalises."""
     import torch
 
@@ -133,10 +115,12 @@ def pytorch_loader(source, augment):
             pixels = torch.from_numpy(np.array(augment(image))).permute(2, 0, 1).contiguous()
             return pixels.float().div_(255).sub_(mean).div_(std), row
 
-    return torch.utils.data.DataLoader(Samples(), BATCH, shuffle=True)
+    options = {"num_workers": workers, "persistent_workers": workers > 0}
+    return torch.utils.data.DataLoader(Samples(), BATCH, shuffle=True, **options)
 
 
 def record_iter(path, side, **options):
+    """An ImageRecordIter with two threads, which a loop reads as it reads a loader."""
     for colour, mean, std in zip("rgb", MEAN, STD):
         options.update({f"mean_{colour}": 255 * mean, f"std_{colour}": 255 * std})
     iterator = mx.io.ImageRecordIter(
@@ -151,11 +135,12 @@ def record_iter(path, side, **options):
         **options,
     )
 
-    def run():
-        iterator.reset()
-        consume((batch.data[0],) for batch in iterator)
+    class Passes:
+        def __iter__(self):
+            iterator.reset()
+            return (batch.data for batch in iterator)
 
-    return run
+    return Passes()
 
 
 def consume(loader):
@@ -164,38 +149,56 @@ def consume(loader):
             batch[0].wait_to_read()
 
 
-@contextlib.contextmanager
-def without_the_extra():
-    with mock.patch.object(decode, "simplejpeg", None):  # noqa: SIM117
-        with mock.patch.object(images, "_same_pixels", lambda *_: frozenset()):
-            yield
-
-
-def pipelines(folder):
-    """Each pipeline's title, data, Gluon steps, Pillow function and ImageRecordIter."""
-    large = write(folder / "large.rec", packed(windows(3 * BATCH, 500, 375)))
-    faces = write(folder / "faces.rec", packed(windows(16 * BATCH, 112, 112)))
-    small = np.stack(list(windows(16 * BATCH, 32, 32)))
-    flip, padded = T.RandomFlipLeftRight(), RandomCrop(32, 4)
+def encoded_pipelines(folder, batches):
+    """Each pipeline's title, record file, Gluon steps, Pillow function and ImageRecordIter."""
+    large = write(folder / "large.rec", packed(windows(batches * BATCH, 500, 375)))
+    faces = write(folder / "faces.rec", packed(windows(4 * batches * BATCH, 112, 112)))
+    crop, flip = T.RandomResizedCrop(224), T.RandomFlipLeftRight()
     ranges = {"min_random_area": 0.08, "min_aspect_ratio": 3 / 4, "max_aspect_ratio": 4 / 3}
+    random_crop = {"random_resized_crop": True, "rand_mirror": True, **ranges}
+    colours = {**dict(zip(["brightness", "contrast", "saturation"], JITTER)), "pca_noise": 0.1}
     yield (
-        "500 x 375 JPEG, RandomResizedCrop(224), flip",
+        "500 x 375, RandomResizedCrop, flip",
         large,
-        [T.RandomResizedCrop(224), flip],
+        [crop, flip],
         pil_random_resized_crop,
-        record_iter(large, 224, random_resized_crop=True, rand_mirror=True, **ranges),
+        record_iter(large, 224, **random_crop),
     )
     yield (
-        "500 x 375 JPEG, Resize(256), CenterCrop(224)",
+        "The same with jitter and lighting",
+        large,
+        [crop, flip, T.RandomColorJitter(*JITTER), T.RandomLighting(0.1)],
+        lambda image: pil_jitter(pil_random_resized_crop(image)),
+        record_iter(large, 224, **random_crop, **colours),
+    )
+    yield (
+        "500 x 375, Resize, CenterCrop",
         large,
         [T.Resize(256), T.CenterCrop(224)],
         pil_center_crop,
         record_iter(large, 224, resize=256),
     )
-    yield "112 x 112 JPEG, flip", faces, [flip], pil_flip, record_iter(faces, 112, rand_mirror=True)
-    yield "32 x 32 arrays, padded crop, flip", small, [padded, flip], pil_padded_crop, None
-    jitter = T.RandomColorJitter(*JITTER)
-    yield "The same with colour jitter", small, [padded, flip, jitter], pil_jitter, None
+    yield "112 x 112, flip", faces, [flip], pil_flip, record_iter(faces, 112, rand_mirror=True)
+
+
+def pipelines(folder):
+    yield from encoded_pipelines(folder, 3)
+    small = np.stack(list(windows(16 * BATCH, 32, 32)))
+    steps = [RandomCrop(32, 4), T.RandomFlipLeftRight()]
+    yield "32 x 32 arrays, padded crop, flip", small, steps, pil_padded_crop, None
+    steps = [*steps, T.RandomColorJitter(*JITTER)]
+    yield (
+        "The same with colour jitter",
+        small,
+        steps,
+        lambda x: pil_jitter(pil_padded_crop(x)),
+        None,
+    )
+
+
+def gluon_loader(dataset, steps, workers=0):
+    chain = T.Compose([*steps, T.ToTensor(), T.Normalize(MEAN, STD)])
+    return DataLoader(dataset.transform_first(chain), BATCH, shuffle=True, num_workers=workers)
 
 
 def time_pipeline(data, steps, augment, iterator, rounds):
@@ -206,45 +209,27 @@ def time_pipeline(data, steps, augment, iterator, rounds):
     else:
         dataset, source = ArrayDataset(mx.nd.array(data, dtype="uint8"), np.arange(len(data))), data
 
-    def loader(samples=dataset, workers=0, steps=steps):
-        chain = T.Compose([*steps, T.ToTensor(), T.Normalize(MEAN, STD)])
-        return DataLoader(samples.transform_first(chain), BATCH, shuffle=True, num_workers=workers)
-
     def plain_pass():
-        with without_the_extra():
+        with mock.patch.object(decode, "simplejpeg", None):
             consume(DataIterLoader(bare))
 
     def decode_all():
         for record in source:
             simplejpeg.decode_jpeg(record[24:])
 
-    bare = loader()
-    loaders = {"bare": bare, "wrapped": DataIterLoader(loader())}
+    bare = gluon_loader(dataset, steps)
+    loaders = {"bare": bare, "wrapped": DataIterLoader(gluon_loader(dataset, steps))}
     if encoded:
-        loaders["2 workers"] = DataIterLoader(loader(workers=2))
-        loaders["ImageRecords"] = DataIterLoader(loader(ImageRecords(data)))
+        loaders["ImageRecords"] = DataIterLoader(gluon_loader(ImageRecords(data), steps))
+        loaders["ImageRecordIter"] = iterator
     else:
-        loaders["by hand"] = loader(steps=[CropByHand(), *steps[1:]])
+        loaders["by hand"] = gluon_loader(dataset, [CropByHand(), *steps[1:]])
     if importlib.util.find_spec("torch"):
         loaders["PyTorch"] = pytorch_loader(source, augment)
     contenders = {name: lambda each=each: consume(each) for name, each in loaders.items()}
     if encoded:
-        contenders.update(
-            {"no extra": plain_pass, "ImageRecordIter": iterator, "decoding alone": decode_all}
-        )
-    cpu, wall = ({name: [] for name in contenders} for _ in range(2))
-    order = random.Random(0)
-    for turn in range(rounds + 1):
-        # A pass pays for the heap that the one before it leaves, so their order varies.
-        for name in order.sample(list(contenders), len(contenders)):
-            began = time.process_time(), time.perf_counter()
-            contenders[name]()
-            mx.nd.waitall()
-            if turn:
-                cpu[name].append(time.process_time() - began[0])
-                wall[name].append(time.perf_counter() - began[1])
-    if encoded:
-        loaders["2 workers"].close()
+        contenders.update({"no extra": plain_pass, "decoding alone": decode_all})
+    cpu, wall = race_on([time.process_time, time.perf_counter], contenders, rounds)
     return len(dataset), cpu, wall
 
 
@@ -258,7 +243,7 @@ def time_images(folder, rounds, only):
         "decoding alone",
     ]
     by_cpu = [["CPU time, times as fast as the bare loader", "bare, µs an image", *columns]]
-    by_wall = [["Wall time, times as fast as ImageRecordIter", "bare", "wrapped", "2 workers"]]
+    by_wall = [["Wall time, times as fast as ImageRecordIter", "bare", "wrapped"]]
     by_hand = [["CPU time, times as fast as a bare loader that crops by hand", "bare", "wrapped"]]
     for title, *pipeline in pipelines(folder):
         if only not in title:
@@ -277,74 +262,13 @@ def time_images(folder, rounds, only):
     show(by_wall)
 
 
-def time_reads(folder, size, rounds):
-    count, draw = min(50_000, (200 << 20) // size), np.random.RandomState(0)
-    path = write(folder / "bytes.rec", (draw.bytes(size) for _ in range(count)))
-    index = (folder / "bytes.idx").rename(folder / "elsewhere.idx")
-    ours, theirs = RecordFile(path, index), mx.recordio.MXIndexedRecordIO(str(index), path, "r")
-    rows = draw.permutation(count).tolist()
-
-    def read(function):
-        for row in rows:
-            function(row)
-
-    def read_loop():
-        reader = mx.recordio.MXRecordIO(path, "r")
-        while reader.read() is not None:
-            pass
-
-    contenders = {
-        "ours": lambda: read(ours.__getitem__),
-        "theirs": lambda: read(theirs.read_idx),
-        "walk": lambda: RecordFile(path),
-        "loop": read_loop,
-    }
-    seconds = race(contenders, rounds)
-    ratios = speedup(seconds, "ours", "theirs"), speedup(seconds, "walk", "loop")
-    return [f"{size:,} bytes", *(f"{ratio:.1f}" for ratio in ratios)]
-
-
-def time_large_index(folder, count, shuffled):
-    path = folder / "empty.rec"
-    path.write_bytes(Path(write(path, [b""])).read_bytes() * count)
-    keys = np.random.RandomState(0).permutation(count) if shuffled else np.arange(count)
-    with open(path.with_suffix(".idx"), "w") as file:
-        for part in np.array_split(keys, 100):
-            file.writelines(f"{key}\t{8 * key}\n" for key in part.tolist())
-    output = subprocess.check_output([sys.executable, "-c", OPEN_INDEX, path], text=True)
-    seconds, held, peak = map(float, output.split())
-    title = f"{count:,} lines, {'shuffled' if shuffled else 'in order'}"
-    return [title, f"{seconds:.1f}", f"{held / count:.1f}", f"{peak / count:.1f}"]
-
-
-def show(rows):
-    """Print a reStructuredText table."""
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    rule = ["=" * width for width in widths]
-    for row in [rule, rows[0], rule, *rows[1:], rule]:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip())
-    print(flush=True)
-
-
 def main():
-    parts = ["images", "records", "index"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--only", default="", help="time the pipelines whose titles hold this")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--lines", type=int, default=20_000_000, help="of the large index")
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        if "images" in args.parts:
-            time_images(folder, args.rounds, args.only)
-        if "records" in args.parts:
-            head = ["Record size", "random reads, to MXIndexedRecordIO", "indexing, to a read loop"]
-            sizes = 101, 5_001, 20_001, 100_001
-            show([head, *(time_reads(folder, size, args.rounds) for size in sizes)])
-        if "index" in args.parts:
-            head = ["Index", "CPU seconds to open", "bytes a record, held", "at the peak"]
-            show([head, *(time_large_index(folder, args.lines, mixed) for mixed in (False, True))])
+    with tempfile.TemporaryDirectory() as folder:
+        time_images(Path(folder), args.rounds, args.only)
 
 
 if __name__ == "__main__":
