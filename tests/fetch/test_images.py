@@ -298,7 +298,7 @@ def test_without_the_extra_the_bits_are_the_same_and_stats_name_it(tmp_path):
         tmp_path,
         """
         import sys
-        sys.modules["simplejpeg"] = sys.modules["PIL"] = None
+        sys.modules["simplejpeg"] = None
         import mxnet as mx
         from mxnet.gluon.data import DataLoader, vision
         flip, to_tensor = vision.transforms.RandomFlipLeftRight(), vision.transforms.ToTensor()
