@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any, Callable, Dict, Hashable, Iterator, Mapping, NamedTuple, Optional, Sequence
 
 from ..batch.record import Batch, Shape
@@ -137,12 +136,8 @@ def too_short(name: str, skip: int) -> ValueError:
     )
 
 
-class OtherOrderError(ValueError):
-    """A saved position would mean other rows here than it did when it was saved."""
-
-
-def other_order(name: str) -> OtherOrderError:
-    return OtherOrderError(
+def other_order(name: str) -> ValueError:
+    return ValueError(
         f"this {name} can't reproduce the order it had when the state was saved, so going on would "
         "repeat or miss rows. Start the epoch again, without the state. A Gluon loader with an "
         "EpochSampler resumes exactly."
@@ -154,14 +149,6 @@ def check_order(name: str, plan: PassPlan, skip: int, checksum: int) -> None:
     if skip and plan.get("checksum", checksum) != checksum:
         raise other_order(name)
     plan["checksum"] = checksum
-
-
-def warn_of_other_order(name: str) -> None:
-    warnings.warn(
-        f"this {name} can't reproduce the order it had when the state was saved, so the rest of "
-        "this epoch may repeat or miss rows. A Gluon loader with an EpochSampler resumes exactly.",
-        stacklevel=2,
-    )
 
 
 def taken_over(name: str) -> RuntimeError:

@@ -10,7 +10,7 @@ from mxnet.io import NDArrayIter, PrefetchingIter, ResizeIter
 
 from ..batch.record import Batch, is_numeric, refuse_unstacked
 from .base import Description, Length, PassPlan, Source, Stated
-from .inspection import rolls_over
+from .inspection import notes_on, rolls_over
 
 #: How the flags of the parts' descriptions combine.
 _FLAGS: dict[str, Callable[[Iterator[bool]], Any]] = {
@@ -244,8 +244,10 @@ class PrefetchedSource(MergedSource):
         for ready, thread in zip(self._outer.data_ready, self._outer.prefetch_threads):
             while thread.is_alive() and not ready.wait(0.05):
                 pass
-        for each in self._outer.iters:
-            if type(each) is NDArrayIter and each.cursor == 0 and not rolls_over(each):
+        for each, early in zip(self._outer.iters, self._outer.next_batch):
+            notes = notes_on(each)
+            is_new, notes["early"] = notes.get("early") is not early, early
+            if is_new and type(each) is NDArrayIter and each.cursor == 0 and not rolls_over(each):
                 each.cursor = -each.batch_size  # A reset would draw another shuffle than stock's.
         return super().read(plan, skip)
 

@@ -7,7 +7,6 @@ import copy
 import itertools
 import random
 import re
-import warnings
 import zlib
 from numbers import Integral, Number
 from typing import Any, Callable, Iterator, Mapping, Sequence, Tuple
@@ -103,10 +102,8 @@ class DataOrder:
         if self._stream:
             try:
                 if adapter:
-                    with warnings.catch_warnings():
-                        warnings.filterwarnings("error", ".*reproduce the order")
-                        self._batches.load_state_dict(adapter)
-            except (ValueError, UserWarning):
+                    self._batches.load_state_dict(adapter)
+            except ValueError:
                 return None
             self._batches.peek()  # Only now is the adapter's position that of the pass it gives.
             batches = self._noting_positions(iter(self._batches))
