@@ -76,18 +76,17 @@ class DataLoaderIter(Adapter, DataIter):
         self._described: tuple[Sequence[Shape], list[DataDesc], list[DataDesc]] = [], [], []
         self._mine = _Current()
         self._looped = False
-        #: Who reads this pass; None until that reader has asked for a batch.
-        self._reader: readers.PassReader | None = None
+        #: This pass's batches, cut for their reader; None until that reader has asked for one.
+        self._batches: Iterator[Batch] | None = None
 
     def __getattr__(self, name: str) -> Any:
         """The first batch decides these attributes, unless a user has assigned to them."""
         if name in ("provide_data", "provide_label"):
             pipeline = self._stream.start()
-            # PrefetchingIter describes each batch by asking its iterator.
-            last = self._described[0] if readers.asks_for_last_shapes(self) else None
+            last = self._described[0] if readers.asks_for_last_shapes() else None
             data, labels = pipeline.descriptors(last or pipeline.last_batch.shapes)
             if name == "provide_label" and not labels:
-                readers.refuse_fit_without_labels(self)
+                readers.refuse_fit_without_labels()
             return labels if name == "provide_label" else data
         if name == "batch_size":
             return self._stream.start().last_batch.size
@@ -102,22 +101,22 @@ class DataLoaderIter(Adapter, DataIter):
         if self._looped and in_fit:
             self._stream.reset()
         self._stream.begin()
-        self._looped, self._reader = True, None
+        self._looped, self._batches = True, None
         return self._epoch_of_fit() if in_fit else self
 
     def reset(self) -> None:
         """Start a new pass. A pass that has delivered nothing yet stays as it is."""
-        self._mine.batch, self._looped, self._reader = None, False, None
+        self._mine.batch, self._looped, self._batches = None, False, None
         self._stream.reset()
 
     def peek(self) -> DataBatch:
         """The batch that comes next, without consuming it."""
-        self._reader = self._reader or readers.meet(self, self._stream)
+        self._batches = self._batches or readers.batches_for_caller(self, self._stream)
         return self._data_batch(self._stream.peek())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position. State from other data or settings is refused."""
-        self._reader = None
+        self._batches = None
         super().load_state_dict(state)
 
     def next(self) -> DataBatch:
@@ -154,11 +153,9 @@ class DataLoaderIter(Adapter, DataIter):
         return self._mine.batch and self._mine.batch.index
 
     def _next_batch(self) -> Batch | None:
-        if (reader := self._reader) is None:
-            reader = self._reader = readers.meet(self, self._stream)
-        batch = reader.next_batch(self._stream)
-        if batch is None:
-            self._reader = None  # A reader holds the user's module.
+        batches = self._batches = self._batches or readers.batches_for_caller(self, self._stream)
+        if (batch := next(batches, None)) is None:
+            self._batches = None  # They hold the user's module.
         return batch
 
     def _epoch_of_fit(self) -> Iterator[DataBatch]:

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import sys
-from types import FrameType
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
-from mxnet import metric, model
+from mxnet import metric, model, symbol, util
 from mxnet.base import MXNetError
+from mxnet.executor import Executor
 from mxnet.io import DataDesc, PrefetchingIter
 from mxnet.module import BaseModule
 from mxnet.module.executor_group import DataParallelExecutorGroup
@@ -35,93 +36,78 @@ _VERBS = {
     model.FeedForward.score.__code__: "score",
     model.FeedForward.predict.__code__: "predict",
 }
-_METHODS = [
-    "__getattr__",
-    "__iter__",
-    "__next__",
-    "next",
-    "iter_next",
-    "peek",
-    "_next_batch",
-    "_epoch_of_fit",
-]
+_READING = "__iter__", "__next__", "next", "iter_next", "peek", "_next_batch", "_epoch_of_fit"
 _UP_TO_EIGHT_DEVICES = tuple((1,) * count for count in range(1, 9))
 _SUMS = "sum_metric", "num_inst", "global_sum_metric", "global_num_inst"
 
 
+def _caller(*names: str, owner: object = None) -> Any:
+    """The frame that has called the adapter, past functions of these names and this ``self``."""
+    frame: Any = sys._getframe(2)
+    # Reading a frame's locals keeps them alive, so the name is tested first.
+    while frame.f_back and frame.f_code.co_name in names:
+        if owner is not None and frame.f_locals.get("self") is not owner:
+            break
+        frame = frame.f_back
+    return frame
+
+
 def is_fit() -> bool:
     """Stock ``fit`` makes the same calls as ``predict(reset=False)``, but needs a whole pass."""
-    frame: Any = sys._getframe(1)
-    while frame and frame.f_code.co_name == "__iter__":  # Ours, a subclass's or a wrapper's.
-        frame = frame.f_back
-    return bool(frame) and frame.f_code is BaseModule.fit.__code__
+    return _caller("__iter__").f_code is BaseModule.fit.__code__
 
 
-def asks_for_last_shapes(adapter: object) -> bool:
-    frame: Any = _caller(adapter)
-    while frame.f_back and frame.f_code.co_name in ("<listcomp>", "provide_data", "provide_label"):
-        frame = frame.f_back
+def asks_for_last_shapes() -> bool:
+    """PrefetchingIter describes each batch by asking its iterator."""
+    frame = _caller("__getattr__", "<listcomp>", "provide_data", "provide_label")
     return frame.f_code is PrefetchingIter.iter_next.__code__
 
 
-def refuse_fit_without_labels(adapter: object) -> None:
+def refuse_fit_without_labels() -> None:
     """Stock's ``bind`` would fail on a bare assertion."""
-    frame = _caller(adapter)
-    if frame.f_code is BaseModule.fit.__code__:
+    if (frame := _caller("__getattr__")).f_code is BaseModule.fit.__code__:
         module = frame.f_locals["self"]
         if not module.binded and type(module).bind.__module__.startswith("mxnet."):
             raise _no_labels("fit")
 
 
-def meet(adapter: object, stream: Stream) -> PassReader:
-    """The reader that is calling the adapter. The stream cuts its batches for that reader."""
-    frame, options = _caller(adapter), stream.options
+def batches_for_caller(adapter: object, stream: Stream) -> Iterator[Batch]:
+    """The rest of the pass, cut for the reader that is calling the adapter."""
+    frame, options = _caller(*_READING, owner=adapter), stream.options
     verb, is_auto = _VERBS.get(frame.f_code, ""), options.last_batch == "auto"
-    local = frame.f_locals if verb else {}
-    reader = PassReader(verb)
+    local, batches = frame.f_locals if verb else {}, iter(stream.next, None)
     needs = ReaderNeeds((options.loads,) if options.devices else _UP_TO_EIGHT_DEVICES, least=2)
+    if is_auto and verb:
+        if verb == "fit" and stream.pipeline.description.repeats:
+            raise repeats_error("stock fit")
+        batches = filter(lambda batch: not batch.repeated, batches)
     if type(getattr(_leaf(local.get("self")), "_exec_group", None)) is DataParallelExecutorGroup:
-        reader = StockReader(verb, local["self"], local.get("eval_metric"), is_auto)
-        if is_auto:
-            needs = reader.needs(stream.start().last_batch.size, local.get("merge_batches", False))
+        stock = StockReader(verb, local["self"], local.get("eval_metric"), stream.start())
+        needs, batches = stock.needs(local.get("merge_batches", False)), map(stock.prepare, batches)
     elif verb and not isinstance(local.get("self"), BaseModule):
         objection = "FeedForward can't change its batch size"
         needs = ReaderNeeds(cuts_filler=verb == "predict", objection=objection)
     elif frame.f_globals.get("__name__", "").startswith("mxbridge.training"):
         needs = ReaderNeeds()
     if is_auto:
-        if verb == "fit" and stream.pipeline.description.repeats:
-            raise repeats_error("stock fit")
         stream.serve(needs)
-    reader.skips_repeats = is_auto and bool(verb)
-    return reader
+    return batches
 
 
-class PassReader:
-    """Any reader of a pass. ``verb`` is "fit", "score" or "predict" for one of stock's loops."""
+class StockReader:
+    """Stock's Module, BucketingModule or SequentialModule, in "fit", "score" or "predict"."""
 
-    def __init__(self, verb: str) -> None:
-        self.verb, self.skips_repeats = verb, False
-
-    def next_batch(self, stream: Stream) -> Batch | None:
-        batch = stream.next()
-        while self.skips_repeats and batch is not None and batch.repeated:
-            batch = stream.next()
-        return batch
-
-
-class StockReader(PassReader):
-    """Stock's Module, BucketingModule or SequentialModule, in one of stock's loops."""
-
-    def __init__(self, verb: str, module: Any, eval_metric: Any, is_auto: bool) -> None:
-        super().__init__(verb)
-        self._module, self._is_auto, self._is_chain = module, is_auto, hasattr(module, "_modules")
-        self._metric = eval_metric
+    def __init__(self, verb: str, module: Any, eval_metric: Any, pipeline: Pipeline) -> None:
+        self._verb, self._module, self._metric, self._pipeline = verb, module, eval_metric, pipeline
+        self._is_auto, self._size = pipeline.options.last_batch == "auto", pipeline.last_batch.size
+        self._is_chain = hasattr(module, "_modules")
         #: The shapes and the bucket of the last batch that needed nothing done.
         self._usual: object = None
 
-    def needs(self, size: int, merges_outputs: bool) -> ReaderNeeds:
-        leaf = _leaf(self._module)
+    def needs(self, merges_outputs: bool) -> ReaderNeeds:
+        if not self._is_auto:
+            return ReaderNeeds()
+        leaf, predicts = _leaf(self._module), self._verb == "predict"
         group, loads = leaf._exec_group, tuple(leaf._work_load_list)
         share, outputs = group.slices[0].stop, [each.shape for each in group.execs[0].outputs]
         objection, larger = _try_one_more_row(leaf)
@@ -131,25 +117,24 @@ class StockReader(PassReader):
         by_rows &= all(s[0] == share + 1 for s in larger) if larger else not group.data_layouts[0]
         if merges_outputs and any(a[1:] != b[1:] for a, b in zip(outputs, larger)):
             objection = "predict joins time-major outputs along axis 0, unless merge_batches=False"
-        if objection or (self.verb == "predict" and by_rows):
-            return ReaderNeeds((), 1, len(loads), self.verb == "predict" and by_rows, objection)
-        least = max(2, size // 2 // len(loads)) if self.verb == "fit" and leaf._aux_names else 1
+        if objection or (predicts and by_rows):
+            return ReaderNeeds((), 1, len(loads), predicts and by_rows, objection)
+        has_statistics = self._verb == "fit" and leaf._aux_names
+        least = max(2, self._size // 2 // len(loads)) if has_statistics else 1
         return ReaderNeeds((loads,) * (least * len(loads) > 1), least, len(loads))
 
-    def next_batch(self, stream: Stream) -> Batch | None:
-        batch = super().next_batch(stream)
-        if batch is None or self._is_chain or (batch.shapes, batch.bucket_key) == self._usual:
+    def prepare(self, batch: Batch) -> Batch:
+        """Make the module ready for the batch that it gets next."""
+        if self._is_chain or (batch.shapes, batch.bucket_key) == self._usual:
             return batch
-        module, pipeline = self._module, stream.pipeline
-        rows, size = batch.rows + batch.pad, pipeline.last_batch.size
-        buckets = getattr(module, "_buckets", {batch.bucket_key: module})
-        leaf, self._usual = buckets.get(batch.bucket_key), None
-        if leaf is None or not leaf.binded:
-            leaf = self._bind_bucket(batch, pipeline)
-        group, (data, labels) = leaf._exec_group, pipeline.descriptors(batch.shapes)
-        self._check_inputs(leaf, data, labels)
+        rows, size, self._usual = batch.rows + batch.pad, self._size, None
+        leaf = self._module_for(batch)
+        group, (data, labels) = leaf._exec_group, self._pipeline.descriptors(batch.shapes)
+        if type(leaf).forward.__module__ == "mxnet.module.module":
+            self._check_inputs(leaf, data, labels)
         if self._is_auto and rows != group.slices[-1].stop:
-            _once(leaf, "reshape", data, functools.partial(_reshape, leaf))
+            is_rare = rows != size and batch.bucket_key is None
+            _once(leaf, "reshape", data, functools.partial(_reshape, leaf, is_rare))
         even = rows == size and len(set(module_shares(size, group.workload))) == 1
         if self._is_auto and not even and _averaging_by_batch(self._metric):
             _once(group, "update_metric", self._metric, functools.partial(_by_rows, group, size))
@@ -157,30 +142,29 @@ class StockReader(PassReader):
             self._usual = batch.shapes, batch.bucket_key
         return batch
 
-    def _bind_bucket(self, batch: Batch, pipeline: Pipeline) -> Any:
-        """As stock would next, but to a full batch, whose size the optimizer may divide by."""
-        module, rows = self._module, max(batch.rows + batch.pad, pipeline.last_batch.size)
-        shapes = [with_length(*each, rows) for each in zip(batch.shapes, pipeline.fields.axes)]
-        data, labels = pipeline.descriptors(shapes if self._is_auto else batch.shapes)
-        current = module._curr_bucket_key
-        module.switch_bucket(batch.bucket_key, data, labels or None)
-        module.switch_bucket(current, None, None)
-        return module._buckets[batch.bucket_key]
+    def _module_for(self, batch: Batch) -> Any:
+        """Bind a new bucket as stock would, but to a full batch, which the optimizer divides by."""
+        module, key, axes = self._module, batch.bucket_key, self._pipeline.fields.axes
+        if not hasattr(module, "_buckets"):
+            return module
+        if key not in module._buckets or not module._buckets[key].binded:
+            rows = max(batch.rows + batch.pad, self._size * self._is_auto)
+            shapes = [with_length(*each, rows) for each in zip(batch.shapes, axes)]
+            (data, labels), current = self._pipeline.descriptors(shapes), module._curr_bucket_key
+            module.switch_bucket(key, data, labels or None)
+            module.switch_bucket(current, None, None)
+        return module._buckets[key]
 
     def _check_inputs(self, leaf: Any, data: list[DataDesc], labels: list[DataDesc]) -> None:
         """Name what stock would fail on obscurely, or get wrong in silence."""
-        if type(leaf).forward.__module__ != "mxnet.module.module":
-            return
         bound, given = [*leaf._data_shapes, *(leaf._label_shapes or ())], data + labels
-        if self.verb != "predict" and leaf._exec_group.label_layouts is None:
-            raise _no_labels(self.verb)
-        names = [desc.name for desc in bound]
-        if len(set(names)) == len(given) and any(
-            desc.name in names and desc.name != name for desc, name in zip(given, names)
-        ):
+        if self._verb != "predict" and leaf._exec_group.label_layouts is None:
+            raise _no_labels(self._verb)
+        names, ours = ([desc.name for desc in descs] for descs in (bound, given))
+        if len(set(names)) == len(ours) and any(a != b and b in names for a, b in zip(names, ours)):
             raise ValueError(
                 f"stock Module takes inputs by position and is bound to {names}, but this adapter "
-                f"gives {[desc.name for desc in given]}. Name them in the module's order."
+                f"gives {ours}. Name them in the module's order."
             )
         changed = [(old, new) for old, new in zip(bound, given) if old.shape != new.shape]
         if changed and changed[0][1] in labels:
@@ -189,17 +173,6 @@ class StockReader(PassReader):
                 f"{changed[0][0].shape}, and stock Module reshapes only when the data's shape "
                 "changes. Use mxbridge.Module, or pad the label to one shape."
             )
-
-
-def _caller(adapter: object) -> FrameType:
-    """The frame that has called the adapter, past the methods of the adapter or a subclass."""
-    frame: Any = sys._getframe(2)
-    # Reading a frame's locals keeps them alive, so the name is tested first.
-    while frame.f_code.co_name in _METHODS and frame.f_locals.get("self") is adapter:
-        if frame.f_back is None:
-            break
-        frame = frame.f_back
-    return frame
 
 
 def _leaf(module: Any) -> Any:
@@ -244,7 +217,7 @@ def _once(thing: object, name: str, expected: object, replacement: Callable[...,
     setattr(thing, name, method)
 
 
-def _reshape(leaf: Any, data: list[DataDesc], labels: list[DataDesc] | None = None) -> None:
+def _reshape(leaf: Any, is_rare: bool, data: list[DataDesc], labels: Any = None) -> None:
     """Stock's ``reshape``, for any number of rows that gives each device one."""
     group, rows = leaf._exec_group, data[0][1][DataDesc.get_batch_axis(data[0].layout)]
     size, loads = group.batch_size, group.workload
@@ -256,12 +229,30 @@ def _reshape(leaf: Any, data: list[DataDesc], labels: list[DataDesc] | None = No
         for desc, axis in zip(leaf._label_shapes or (), group.label_layouts or ())
     ]
     with shadowed(group, workload=loads), contextlib.ExitStack() as stack:
-        for executor in () if labels else group._default_execs or group.execs:
-            stack.enter_context(
-                shadowed(executor, reshape=functools.partial(executor.reshape, True))
-            )
+        for executor in group._default_execs or group.execs:
+            resized = functools.partial(_resized, executor, not labels, is_rare)
+            stack.enter_context(shadowed(executor, reshape=resized))
         leaf.reshape(data, labels or None)
     group.batch_size = size  # init_optimizer takes rescale_grad from this.
+
+
+def _resized(full: Any, infers_labels: bool, is_rare: bool, **shapes: Any) -> Executor:
+    """Tuning cuDNN for a shape takes a second copy of a layer's arrays. A rare one isn't tuned."""
+    with util.np_array(False), util.np_shape(False):  # NumPy's rules forbid a smaller view.
+        resized = Executor.reshape(full, infers_labels, **shapes)
+    on_gpu = full._ctx.device_type == "gpu"
+    return _untuned(resized) if is_rare and on_gpu and not full._monitor_callback else resized
+
+
+def _untuned(executor: Any) -> Executor:
+    graph = json.loads(executor._symbol.tojson())
+    for node in graph["nodes"]:
+        if node["op"] == "Convolution":
+            node["attrs"]["cudnn_tune"] = "off"
+    gradients = {name: grad for name, grad in executor.grad_dict.items() if grad is not None}
+    arrays = executor.arg_arrays, gradients, executor._grad_req, executor.aux_arrays
+    untuned = symbol.load_json(json.dumps(graph))
+    return untuned.bind(executor._ctx, *arrays, executor._group2ctx, executor)
 
 
 def _averaging_by_batch(given: Any) -> list[metric.EvalMetric]:

@@ -11,9 +11,9 @@ from mxnet.rnn import BucketSentenceIter
 
 from ..batch.arrays import as_numpy, is_csr, shape_of
 from ..batch.record import Batch, common_rows, join
+from . import inspection
 from .base import Description, Length, PassPlan, Source, Stated, in_turn, len_of
 from .data_batch import Contents, descriptors, read_batch
-from .inspection import at_start, cursor_of, filler_in, held_by, iterates_apart, rolls_over, rows_in
 
 _NEW_ARRAYS_EACH_BATCH = (NDArrayIter, ImageIter, ImageDetIter)
 
@@ -26,15 +26,16 @@ class DataIterSource(Source):
         self._is_stock = type(iterator) in _NEW_ARRAYS_EACH_BATCH
         #: A roll_over iterator has been read, so ``pad`` counts real rows.
         self._rolls_over = False
-        #: What gives this pass's batches; None until the class's own __iter__ has made it.
-        self._items: Any = None if iterates_apart(iterator) else iterator
+        #: What gives a pass's batches; None until the class's own __iter__ has made it.
+        self._new_items: Any = None if inspection.iterates_apart(iterator) else iterator
+        self._items, self._in_mid_pass = self._new_items, False
 
     @property
     def description(self) -> Description:
-        iterator, rows = self._iterator, rows_in(self._iterator)
+        iterator, rows = self._iterator, inspection.rows_in(self._iterator)
         if type(iterator) is BucketSentenceIter:
             length = Length(len(iterator.idx), iterator.batch_size)
-        elif rows is None or rolls_over(iterator):
+        elif rows is None or inspection.rolls_over(iterator):
             length = Length(len_of(iterator))
         elif iterator.last_batch_handle == "discard":
             length = Length(rows // iterator.batch_size, iterator.batch_size)
@@ -50,42 +51,48 @@ class DataIterSource(Source):
 
     def read(self, plan: PassPlan, skip: int) -> Iterator[Batch]:
         iterator = self._iterator
-        return in_turn(self._name, iterator, self._batches(), lambda: cursor_of(iterator))
+        return in_turn(
+            self._name, iterator, self._batches(), lambda: inspection.cursor_of(iterator)
+        )
 
     def _batches(self, resets: bool = True) -> Iterator[Batch]:
-        if resets and not at_start(self._iterator):
+        if resets and not inspection.at_start(self._iterator):
             self._reset()
-        held, given = [(each, cursor_of(each)) for each in held_by(self._iterator)], 0
+        held, given = (
+            [(each, inspection.cursor_of(each)) for each in inspection.held_by(self._iterator)],
+            0,
+        )
         while (item := self._next()) is not None:
             # An iterator that the class holds counts only once its cursor has moved.
-            moving = [each for each, start in held if start is None or cursor_of(each) != start]
-            self._rolls_over = self._rolls_over or any(map(rolls_over, moving))
+            moving = [
+                each for each, start in held if start is None or inspection.cursor_of(each) != start
+            ]
+            self._rolls_over = self._rolls_over or any(map(inspection.rolls_over, moving))
             batch = self._records.read(item, trim=not self._rolls_over, copy=not self._is_stock)
             given += batch.rows
             for inner in moving[1:]:  # The class may have dropped its iterator's pad.
-                if 0 < (filler := filler_in(inner, given)) < batch.rows:
+                if 0 < (filler := inspection.filler_in(inner, given)) < batch.rows:
                     batch = join([(batch, 0, batch.rows - filler)], self._records.axes)
                     break
             if batch.rows:
                 yield batch
 
     def _reset(self) -> None:
-        self._end_pass()
+        while self._in_mid_pass and inspection.kind_of(self._iterator, "nvidia"):
+            self._next()  # DALI ignores a reset() before the end of its epoch.
+        self._items = self._new_items
         self._iterator.reset()
 
     def _next(self) -> DataBatch | None:
         if self._items is None:
             self._items = iter(self._iterator)
         try:
+            self._in_mid_pass = True
             # Some users' iterators define only next(), others only __next__.
             return next(self._items) if hasattr(self._items, "__next__") else self._items.next()
         except StopIteration:
-            self._end_pass()
+            self._items, self._in_mid_pass = self._new_items, False
             return None
-
-    def _end_pass(self) -> None:
-        if self._items is not self._iterator:
-            self._items = None
 
 
 class DataBatchReader:

@@ -10,6 +10,7 @@ from mxnet.gluon.data import ArrayDataset, DataLoader, SimpleDataset
 from support import batches_of, classes, cut, ids_of, loader_of, mlp, rows_of, table
 
 from mxbridge import BucketSampler, DataIterLoader, DataLoaderIter, EpochSampler, merge
+from mxbridge.adapters.readers import _untuned
 from mxbridge.batch.shares import module_shares
 
 pytestmark = pytest.mark.filterwarnings("ignore:Data provided by", "ignore:Parameters already")
@@ -70,14 +71,15 @@ def check_against_numpy(module, it, x, y, order=slice(None)):
     np.testing.assert_allclose(module.predict(it).asnumpy(), chances[order], atol=1e-5)
 
 
-@settings(max_examples=40, deadline=None)
-@given(st.integers(0, 45), st.integers(1, 24), st.integers(1, 8), st.sampled_from(list(SOURCES)))
-@example(2, 4, 4, "sampler")
-@example(2, 4, 4, "loader")
-@example(12, 16, 8, "loader")
-def test_fit_score_and_predict_agree_with_numpy(more, size, devices, source):
-    assume(splits(size, devices))
-    x, y = classes(size + more)
+@settings(max_examples=60, deadline=None)
+@given(st.integers(1, 70), st.integers(1, 24), st.integers(1, 8), st.sampled_from(list(SOURCES)))
+@example(6, 4, 4, "sampler")
+@example(6, 4, 4, "loader")
+@example(28, 16, 8, "loader")
+def test_fit_score_and_predict_agree_with_numpy(rows, size, devices, source):
+    declares = source in ("loader", "sampler")
+    assume(splits(size, devices) and rows >= (devices if declares else size))
+    x, y = classes(rows)
     it = DataLoaderIter(SOURCES[source](x, y, size))
     assert it.batch_size == size
     check_against_numpy(mx.mod.Module(softmax_net(), context=cpus(devices)), it, x, y)
@@ -88,6 +90,30 @@ def test_a_set_below_one_batch_reaches_every_device(rows):
     x, y = classes(rows)
     it = DataLoaderIter(SOURCES["loader"](x, y, 32))
     check_against_numpy(mx.mod.Module(softmax_net(), context=cpus(8)), it, x, y)
+
+
+def test_stock_module_takes_a_short_batch_in_numpy_mode(np_mode):
+    x, y = classes(20)
+    it, metric = DataLoaderIter(SOURCES["list"](x, y, 8)), mx.metric.Accuracy()
+    mx.mod.Module(softmax_net()).fit(it, None, metric, initializer=mx.init.Zero(), num_epoch=2)
+    assert metric.num_inst == 20
+
+
+def test_the_executor_that_a_gpu_does_not_tune_works_on_the_modules_own_arrays():
+    maps = mx.sym.Convolution(mx.sym.var("data"), kernel=(1,), num_filter=3, name="maps")
+    module = mx.mod.Module(softmax_net(mx.sym.BatchNorm(maps)), fixed_param_names=["maps_bias"])
+    module.bind([("data", (4, 2, 5))], [("softmax_label", (4,))])
+    module.init_params(mx.init.Normal(1))
+    (executor,), found = module._exec_group.execs, []
+    executor.arg_dict["data"][:] = np.random.rand(4, 2, 5)
+    executor.arg_dict["softmax_label"][:] = 1
+    for each in executor, _untuned(executor):
+        executor.grad_dict["maps_weight"][:] = 0
+        each.forward(is_train=True)
+        each.backward()
+        found.append(executor.grad_dict["maps_weight"].asnumpy())
+    assert found[0].any()
+    np.testing.assert_allclose(*found, atol=1e-5)
 
 
 def bucketed(counts, size, devices, **options):

@@ -320,9 +320,8 @@ def test_a_batch_size_comes_from_no_attribute_and_from_no_short_first_batch():
 
     lazy = DataLoader(Rows(7), batch_sampler=ByTokens())
     listed = DataLoader(Rows(7), batch_sampler=[[0], [1], [2, 3], [4, 5, 6]])
-    assert [DataLoaderIter(source).batch_size for source in (lazy, listed, [*iter(lazy)])] == [
-        3
-    ] * 3
+    for source in lazy, listed, [*iter(lazy)]:
+        assert DataLoaderIter(source).batch_size == 3
 
 
 def test_a_dicts_strings_reach_a_gluon_loop_and_leave_the_state_as_it_was():

@@ -295,6 +295,18 @@ class PerDevice(mx.io.DataIter):
         return self._batches
 
 
+def test_a_whole_pass_follows_a_break_although_dali_ignores_an_early_reset():
+    class Stubborn(PerDevice):
+        __module__ = "nvidia.dali.plugin.mxnet"
+
+        def reset(self):
+            self._start *= self._start < 10
+
+    loader = DataIterLoader(Stubborn([range(10)], 2))
+    next(iter(loader))
+    assert rows_of(loader) == list(range(10))
+
+
 @ADAPTERS
 @settings(max_examples=20)
 @given(st.integers(1, 3), st.integers(9, 14), st.integers(1, 3), st.integers(0, 2))
