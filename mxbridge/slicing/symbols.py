@@ -116,7 +116,9 @@ class StageSymbol:
     def _mended(self, number: int, node: Node, inputs: list[Entry]) -> Entry:
         """Add a node, with the changes that it needs in slices and out of them."""
         layout, op = self._layout, node["op"]
-        if attribute(node, "act_type") == "prelu" and number in self._stage.backward:
+        # A slope that the operator made for itself is a variable with the operator's attributes.
+        is_prelu = op == "LeakyReLU" and attribute(node, "act_type") == "prelu"
+        if is_prelu and number in self._stage.backward:
             return self._prelu(node, *inputs)
         if op in _HONOURING and layout.workspace:
             # cuDNN's algorithms, and so their needs, change with the rows in ways no trial shows.

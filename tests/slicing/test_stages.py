@@ -246,9 +246,9 @@ def test_float16_gradients_add_in_float32():
 @pytest.mark.parametrize("micro_batch", [None, 2])
 def test_the_slope_of_a_prelu_gets_its_true_gradient(micro_batch):
     x = np.random.randn(6, 3)
-    y = S.LeakyReLU(S.var("data") * 1, S.var("slope_weight"), act_type="prelu")
+    y = S.LeakyReLU(S.var("data") * 1, act_type="prelu", name="slope")
     module = bound(S.make_loss(S.square(y)), x.shape, micro_batch=micro_batch)
-    module.set_params({"slope_weight": mx.nd.full(3, 0.25)}, {})
+    module.set_params({"slope_gamma": mx.nd.full(3, 0.25)}, {})
     module.forward_backward(mx.io.DataBatch([mx.nd.array(x)]))
     expected = (2 * 0.25 * np.minimum(x, 0) ** 2).sum(axis=0)
     np.testing.assert_allclose(module._exec_group.grad_arrays[0][0].asnumpy(), expected, rtol=1e-5)
