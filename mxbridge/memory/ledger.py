@@ -291,11 +291,10 @@ class Account:
 
     def _make_room(self, plan: Plan, lane: int) -> None:
         layout, busy = plan.layout, range(len(plan.layout.shares))
-        misfits = [1 if lane else self.misfit(layout, device) for device in busy]
-        if not self.ledgers:
-            self._trim(layout, max(misfits) > 0.1 and not lane)
-        else:
-            self._evict(plan, misfits)
+        if layout.keeps or not self.ledgers:
+            self._trim(layout, not lane and max(self.misfit(layout, d) for d in busy) > 0.1)
+        if self.ledgers:
+            self._evict(plan, [1 if lane else self.misfit(layout, device) for device in busy])
             added = [
                 self._growth(plan, device, self.misfit(layout, device) + lane) for device in busy
             ]
