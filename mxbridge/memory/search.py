@@ -90,8 +90,13 @@ class Search:
                 self._account.ledgers[ctx].refresh()
 
     def _try(self, layout: Layout, device: int, room: float) -> Reading | None:
-        own = self._replicas[device] if self._replicas else None
-        return try_out(layout, self._devices[device], own, self._inputs, self._is_train, room)
+        own, ctx = self._replicas[device] if self._replicas else None, self._devices[device]
+        if gpu.is_gpu(ctx):  # The trial runs beside the executors of earlier batches.
+            size = self.estimate(layout, 0).total
+            if size + self._account.held[ctx] > min(room, self._account.room(device, False)):
+                self._account.clear()
+            self._account.clear_others(size)
+        return try_out(layout, ctx, own, self._inputs, self._is_train, room)
 
     def is_ample(self) -> bool:
         layout = self._lay_out(self._first)

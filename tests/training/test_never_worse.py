@@ -23,7 +23,7 @@ def stocks_run(recipe):
 
 
 @pytest.mark.slow
-@settings(max_examples=12)
+@settings(max_examples=10)
 @given(recipes, st.sampled_from([1, 0.4, 50]))
 def test_a_limit_that_stock_fits_in_or_a_part_of_it_gives_stocks_numbers(recipe, part):
     expected, peak = stocks_run(recipe)

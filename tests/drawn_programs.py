@@ -3,6 +3,9 @@
 Their activations are far larger than their weights, so a part of stock's peak is a workable limit.
 """
 
+import mxbridge
+
+# isort: split
 import mxnet as mx
 import numpy as np
 from hypothesis import strategies as st
@@ -11,7 +14,8 @@ from mxnet.io import DataBatch, DataDesc
 S, WIDTH, FEATURES, CLASSES = mx.sym, 48, 3, 4
 SGD = {"learning_rate": 0.1, "momentum": 0.9}
 
-#: The keywords of ``run``. Each batch is its rows and its length, and the first is as bound.
+#: The keywords of ``run``. Each batch is its rows and its length. Batch 0 is as bound, and
+#: training begins at ``first``.
 recipes = st.fixed_dictionaries(
     {
         "style": st.sampled_from(["buckets", "shapes", "chain", "gan"]),
@@ -22,6 +26,7 @@ recipes = st.fixed_dictionaries(
             min_size=2,
             max_size=4,
         ),
+        "first": st.integers(0, 1),
         "predicts": st.booleans(),
     }
 )
@@ -61,7 +66,7 @@ def ready(module, data, labels, **options):
     return module
 
 
-def run(classes, contexts, keywords, style, devices, norm, batches, predicts, scale=1):
+def run(classes, contexts, keywords, style, devices, norm, batches, first, predicts, scale=1):
     """All outputs, and then the weights. ``classes`` has a Module and a BucketingModule."""
     options = {"context": contexts[:devices], **keywords}
     # Stock keeps a bucket's rows as they were in its first batch.
@@ -79,7 +84,7 @@ def run(classes, contexts, keywords, style, devices, norm, batches, predicts, sc
         ready(maker, shapes[0], None)
     ready(last, *shapes, inputs_need_grad=maker is not None)
 
-    for batch in batches:
+    for batch in batches[first:]:
         if style == "gan":  # The judge takes a step on real rows first.
             last.forward_backward(batch)
             last.update()
@@ -100,3 +105,12 @@ def run(classes, contexts, keywords, style, devices, norm, batches, predicts, sc
     for module in filter(None, [maker, last]):
         found += [side[name].asnumpy() for side in module.get_params() for name in sorted(side)]
     return found
+
+
+def peak_on_gpus(recipe, limit):
+    """In MiB, on simulated GPUs. Without a limit, stock's classes run."""
+    from simulator import driver
+
+    classes, keywords = (mxbridge, {"memory_limit": limit}) if limit else (mx.mod, {})
+    run(classes, [mx.gpu(0), mx.gpu(1)], keywords, **recipe, scale=250)
+    return max(driver.peaks())
