@@ -52,6 +52,17 @@ class Plan(NamedTuple):
         reading = self.readings[device]
         return reading.total - reading.lasting + self.keeps[device]
 
+    def for_layout(self, layout: Layout) -> Plan:
+        """For slices that are no larger. Each size of slice has private buffers of its own."""
+        readings = list(self.readings)
+        for device, reading in enumerate(readings[: len(layout.shares)]):
+            new, old = (sum(each.sizes_on(device)) for each in (layout, self.layout))
+            more = reading.private * max(0, new - old) // old
+            readings[device] = reading._replace(
+                total=reading.total + more, private=reading.private + more
+            )
+        return self._replace(layout=layout, readings=readings)
+
 
 class _Resident(NamedTuple):
     binding: Binding

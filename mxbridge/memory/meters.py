@@ -13,7 +13,6 @@ import threading
 import time
 import traceback
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Callable, Protocol, TypeVar
 
 import mxnet as mx
@@ -94,11 +93,8 @@ class Profiler:
 def measured(ctx: mx.Context, work: Callable[[Meter, mx.Context], Result]) -> Result:
     """The result of ``work``, which gets a meter and the context that stands in for ``ctx``."""
     if gpu.is_gpu(ctx):
-        # A new thread has its own random generators and temporary space, which end with it.
-        shapes = mx.util.is_np_shape()
         try:
-            with ThreadPoolExecutor(1, "mxbridge-trial", mx.util.set_np_shape, (shapes,)) as thread:
-                return thread.submit(work, Driver(ctx), ctx).result()
+            return work(Driver(ctx), ctx)
         finally:
             gpu.empty_pool(ctx)
     # A fork knows the program's Custom operators and optimizers, and has nothing to import.

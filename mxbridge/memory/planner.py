@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import logging
 import math
 from dataclasses import dataclass
@@ -211,8 +212,10 @@ class Planner:
                 layout = self.layout(
                     form._replace(learns=other.learns) if way.sizes is None else form, way
                 )
-                if all(a.rows <= b.rows for a, b in zip(layout.shares, plan.layout.shares)):
-                    return plan._replace(layout=layout), way
+                pairs = itertools.zip_longest(layout.shares, plan.layout.shares)
+                smaller = all(not a or (b and a.rows <= b.rows) for a, b in pairs)
+                if smaller and self._fits(plan := plan.for_layout(layout)):
+                    return plan, way
         return None
 
     def _choose(self, form: Form, inputs: Mapping[str, Held]) -> tuple[Plan, Way]:

@@ -19,6 +19,8 @@ from .trial import AT_MOST, CURVES, Curve, Reading, footprint, try_out
 
 # How much more Gluon takes than an executor does.
 _DYNAMIC = 1.3
+# The states of a GPU's random generators, which no trial touches.
+_GENERATORS = 8 << 20
 # The GPUs on which each set of operators has run.
 _WARMED_UP: set[Hashable] = set()
 
@@ -51,7 +53,7 @@ class Search:
         layout = self._lay_out(first)
         self._busy = range(len(layout.shares))
         #: The most rows that each device could run at once.
-        self._most = [max(s.rows for s in layout.slices if s.device == each) for each in self._busy]
+        self._most = [layout.sizes_on(each)[-1] for each in self._busy]
         graph = layout.program.graph
         self._weights = sum(graph.bytes_of((graph.network.variables[n], 0)) for n in graph.weights)
         outline = (
@@ -65,18 +67,27 @@ class Search:
         self.warm_up()
         for way in self._ways():
             layout = self._lay_out(way)
-            rooms = [self._account.room(device, fair, layout.keeps) for device in self._busy]
-            # Arrays between stages stay on a GPU if they leave the slices half of it.
-            kept = [layout.kept_bytes(d) * gpu.is_gpu(self._devices[d]) for d in self._busy]
-            left = [room - size * (2 * size < room) for room, size in zip(rooms, kept)]
-            self.explore(way, self._most, max(left))
+            self.explore(way, self._most, max(self._rooms(layout, fair)[1]))
+            rooms, left = self._rooms(layout, fair)  # Trials leave temporary space behind.
             found = self._sized(way, left) if way.sizes else way
             if all(self._fits(self._lay_out(found), d, left[d]) for d in self._busy):
                 readings = [self.estimate(self._lay_out(found), d) for d in self._busy]
                 spare = [rooms[d] - self._cost(r, d) for d, r in enumerate(readings)]
-                keeps = [int(min(size * 1.1, 0.9 * room)) for size, room in zip(kept, spare)]
+                keeps = [int(min(1.1 * self._kept(layout, d), 0.9 * spare[d])) for d in self._busy]
                 return Plan(self._lay_out(found), readings, keeps, fair), found
         return None
+
+    def _rooms(self, layout: Layout, fair: bool) -> tuple[list[float], list[float]]:
+        """Each device's room, and the part of it that is for executors.
+
+        Arrays between stages stay on a GPU if they leave the slices half of it.
+        """
+        rooms = [self._account.room(device, fair, layout.keeps) for device in self._busy]
+        kept = [self._kept(layout, device) for device in self._busy]
+        return rooms, [room - size * (2 * size < room) for room, size in zip(rooms, kept)]
+
+    def _kept(self, layout: Layout, device: int) -> int:
+        return layout.kept_bytes(device) * gpu.is_gpu(self._devices[device])
 
     def warm_up(self, always: bool = False) -> None:
         """cuDNN loads its code at first use, which is no cost of the rows, but leaves less free."""
@@ -149,12 +160,12 @@ class Search:
 
     def need(self, layout: Layout, device: int, reading: Reading) -> Need:
         """A column of the report. Other models under the limit count as parameters."""
-        ctx, runs = self._devices[device], [s.rows for s in layout.slices if s.device == device]
+        ctx = self._devices[device]
         fixed, ledger = self._account.fixed(ctx), self._account.ledgers[ctx]
         others = sum(each.fixed(ctx).total for each in ledger.accounts) - fixed.total
         shared = reading.total - reading.private - reading.lasting
         return fixed._replace(
-            rows=max(runs, default=0),
+            rows=max(layout.sizes_on(device), default=0),
             parameters=fixed.parameters + others,
             activations=fixed.activations + shared,
             scratch=int(self._cost(reading, device)) - shared + ledger.overhead,
@@ -164,13 +175,15 @@ class Search:
         """What a device's executors are expected to take. Without trials, an upper bound."""
         curve = self._curve(layout)
         size = int(footprint(layout, device, self._devices[device]).sum())
+        draws = gpu.is_gpu(self._devices[device]) and any(s.draws for s in layout.program.stages)
+        unseen = layout.workspace + _GENERATORS * draws
         if not curve.readings:
-            return Reading(size, self._bound(size) + layout.workspace, size, layout.workspace)
+            return Reading(size, self._bound(size) + unseen, size, unseen)
         _, total, private, lasting, on_host = curve.estimate(size)
         # A shorter last slice has executors too, which share only the activations.
-        rows = sorted({each.rows for each in layout.slices if each.device == device})
+        rows = layout.sizes_on(device)
         rest = sum(curve.estimate(size * n // rows[-1]).private for n in rows[:-1])
-        more = max(0, layout.workspace - lasting)
+        more = unseen - min(layout.workspace, lasting)
         return Reading(size, total + rest + more, private + rest, lasting + more, on_host)
 
     def _fits(self, layout: Layout, device: int, room: float) -> bool:
@@ -199,7 +212,7 @@ class Search:
                 rows = largest_where(
                     lambda n: size(n) <= 4 * curve.top and expected(n) <= room, low, high
                 )
-                hopeless = not way.sizes and len(curve.readings) > 1 and expected(high) > 1.5 * room
+                hopeless = not way.sizes and curve.estimate(size(high), True).total > 1.5 * room
                 near = rows < high and size(rows) < 1.15 * curve.top and expected(rows) <= room
                 if curve.has(size(rows)) or near or (hopeless and not always):
                     return
@@ -208,9 +221,17 @@ class Search:
                     lambda n: self._bound(size(n)) <= room, low, max(low, high // 4)
                 )
             if reading := self._try(at(rows), 0, room):
-                curve.add(reading)
+                curve.add(self._with_temporary(reading))
             else:
                 high = rows * 3 // 4
+
+    def _with_temporary(self, reading: Reading) -> Reading:
+        """A trial on a GPU shows only by how much it has grown the process's temporary space."""
+        ledger = self._account.ledgers[self._devices[0]]
+        if not gpu.is_gpu(ledger.ctx):
+            return reading
+        before, ledger.temporary = ledger.temporary, ledger.temporary + reading.lasting
+        return reading._replace(total=before + reading.total, lasting=ledger.temporary)
 
     def _ways(self) -> Iterator[Way]:
         first, count = self._first, len(self._devices)
@@ -273,7 +294,7 @@ class Search:
             self._is_train,
             self._devices[0].device_type,
         )
-        return CURVES.setdefault(key, Curve())
+        return CURVES.setdefault(key, Curve(gpu.PAGE * gpu.is_gpu(self._devices[0])))
 
     def _bound(self, size: int) -> int:
         return AT_MOST * size + 4 * self._weights

@@ -65,10 +65,14 @@ def footprint(layout: Layout, device: int, ctx: mx.Context) -> np.ndarray:
 
 
 class Curve:
-    """The readings for one way to run one network, whatever its inputs' sizes and its module."""
+    """The readings for one way to run one network, whatever its inputs' sizes and its module.
 
-    def __init__(self) -> None:
+    :param error: By how many bytes a reading may be off, either way.
+    """
+
+    def __init__(self, error: int) -> None:
         self.readings: list[Reading] = []
+        self._error = error
 
     @property
     def top(self) -> int:
@@ -81,21 +85,24 @@ class Curve:
     def add(self, reading: Reading) -> None:
         bisect.insort(self.readings, reading)
 
-    def estimate(self, size: int) -> Reading:
-        """Memory is convex in the rows, so a line between two readings errs on the safe side."""
+    def estimate(self, size: int, least: bool = False) -> Reading:
+        """Memory is convex in the rows, so a line between two readings errs on the safe side.
+
+        Beyond the readings their errors grow too. They count against the size, or with ``least``
+        in its favour.
+        """
         high = next((each for each in self.readings if each.footprint >= size), self.readings[-1])
         # Two close readings would give a poor slope for going beyond them.
         below = high.footprint - 1 if size <= high.footprint else high.footprint // 2
         lower = [each for each in self.readings if each.footprint <= below]
         if lower:
-            low, along = (
-                lower[-1],
-                (size - lower[-1].footprint) / (high.footprint - lower[-1].footprint),
-            )
+            low = lower[-1]
+            along = (size - low.footprint) / (high.footprint - low.footprint)
             found = [a + (b - a) * along if b > a else b for a, b in zip(low[1:], high[1:])]
+            found[0] += 2 * self._error * max(0, along - 1) * (-1 if least else 1)
         else:
             growth = min(high.total / high.footprint, AT_MOST) * max(0, size - high.footprint)
-            found = [part * (1 + growth / max(high.total, 1)) for part in high[1:]]
+            found = [part * (1 + growth * (not least) / max(high.total, 1)) for part in high[1:]]
         margin = _MARGIN if size <= high.footprint else _BEYOND
         return Reading(size, *(int(part * margin) for part in found))
 

@@ -44,7 +44,7 @@ class Layout(NamedTuple):
     recomputes: bool = False
     #: The most bytes for a cuDNN convolution's workspace, or 0 for MXNet's own choice.
     workspace: int = 0
-    #: It is a trial's, in which no operator may wait for other devices.
+    #: It is a trial's, in which no operator may wait for other devices or draw random numbers.
     alone: bool = False
 
     @property
@@ -66,6 +66,10 @@ class Layout(NamedTuple):
 
     def runs_of(self, stage: Stage) -> tuple[Slice, ...]:
         return self.spans if stage.whole else self.slices
+
+    def sizes_on(self, device: int) -> list[int]:
+        """The different sizes of a device's slices, smallest first."""
+        return sorted({each.rows for each in self.slices if each.device == device})
 
     def span_of(self, rows: Slice) -> Slice:
         return next(span for span in self.spans if span.start <= rows.start < span.stop)

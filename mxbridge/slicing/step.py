@@ -275,7 +275,8 @@ class Step:
         run.executor.forward(self.is_train)
 
     def _draw_seeds(self, stage: Stage) -> None:
-        if stage.draws and stage.backward and not stage.keeps and self._seeds is None:
+        repeats = stage.draws and stage.backward and not stage.keeps
+        if repeats and self._seeds is None and not self.layout.alone:
             drawn = int(mx.nd.random.randint(0, 2**31 - 1, 1, ctx=mx.cpu()).asscalar())
             self._seeds = np.random.SeedSequence([drawn, self._salt])
 

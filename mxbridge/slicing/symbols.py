@@ -16,6 +16,7 @@ from .network import (
     Node,
     Shape,
     attribute,
+    draws,
     inputs_of,
     takes_statistics,
     variable,
@@ -116,6 +117,8 @@ class StageSymbol:
     def _mended(self, number: int, node: Node, inputs: list[Entry]) -> Entry:
         """Add a node, with the changes that it needs in slices and out of them."""
         layout, op = self._layout, node["op"]
+        if layout.alone and draws(node):
+            node = _without_draws(node)
         # A slope that the operator made for itself is a variable with the operator's attributes.
         is_prelu = op == "LeakyReLU" and attribute(node, "act_type") == "prelu"
         if is_prelu and number in self._stage.backward:
@@ -262,3 +265,18 @@ class StageSymbol:
     def _add(self, node: Node, *inputs: Entry) -> Entry:
         self._nodes.append({**node, "inputs": [[*entry, 0] for entry in inputs]})
         return len(self._nodes) - 1, 0
+
+
+def _without_draws(node: Node) -> Node:
+    """For a trial: the same arrays, from an operator that leaves the random generators alone."""
+    op = node["op"]
+    if op in ("Dropout", "RNN"):
+        return with_attributes(node, p=0)
+    if op == "LeakyReLU":
+        return with_attributes(node, act_type="leaky")
+    if op.endswith("_like"):
+        return {**node, "op": "zeros_like", "attrs": {}}
+    if op.startswith("_random_") and not node["inputs"]:
+        dtype, shape = attribute(node, "dtype") or "float32", attribute(node, "shape", ())
+        return with_attributes({**node, "op": "_zeros", "attrs": {}}, dtype=dtype, shape=shape)
+    return node
