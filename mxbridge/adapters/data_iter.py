@@ -12,8 +12,8 @@ from mxnet.ndarray import NDArray
 from ..batch.record import Batch, Shape
 from ..sources.base import taken_over
 from ..sources.data_batch import ExactBatch
-from ..stream import AdapterOptions, Stream
-from ..stream.naming import parse_names
+from ..stream import Stream
+from ..stream.fields import AdapterOptions, parse_names
 from . import readers
 from .base import Adapter, AdapterSource
 

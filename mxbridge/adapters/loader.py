@@ -11,7 +11,8 @@ from mxnet.gluon.data import DataLoader
 
 from ..batch.placing import Dispatcher, for_gluon
 from ..batch.record import Batch
-from ..stream import AdapterOptions, Stream
+from ..stream import Stream
+from ..stream.fields import AdapterOptions
 from .base import Adapter, AdapterSource
 
 

@@ -31,8 +31,8 @@ class Batch:
     rows: int = 0
     #: The fields came as a tuple, so they may be matched by position even if they have names.
     ordered: bool = False
-    #: The source will never write to these arrays again: one answer for all, or one for each.
-    owned: bool | list[bool] = False
+    #: The source will never write to these arrays again.
+    owned: bool = False
     bucket_key: object = None
     #: A DataBatch's ``index``. It follows the rows if it has one entry for each.
     index: Any = None
@@ -48,9 +48,6 @@ class Batch:
     shapes: Sequence[Shape] = ()
     #: The consumer's position after this batch, once the batch is delivered.
     position: object = None
-
-    def owns(self, field: int) -> bool:
-        return self.owned if isinstance(self.owned, bool) else self.owned[field]
 
     def indexes_rows(self) -> bool:
         index = self.index

@@ -12,9 +12,8 @@ from .cpp_iter import MXDataIterSource
 from .data_iter import DataIterSource
 from .gluon import GluonSource, is_stock_loader
 from .inspection import acts_as_data_iter, cores_of, kind_of
-from .iterable import IterableSource
+from .iterable import IterableSource, NNablaSource
 from .merged import Merged, MergedSource, PrefetchedSource, ResizedSource
-from .nnabla import NNablaSource
 
 
 def open_source(thing: Any, stated: Stated | None) -> Source:

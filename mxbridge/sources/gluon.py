@@ -19,7 +19,7 @@ from ..checks import whole
 from ..fetch import stock_pool
 from ..fetch.fetcher import Fetcher
 from ..fetch.workers import Workers
-from ..samplers.base import SeededSampler
+from ..samplers import SeededSampler
 from .base import Description, Length, PassPlan, Source, check_order, len_of, other_order, too_short
 from .inspection import holds_record_reader, kind_of, lock_on
 

@@ -12,11 +12,11 @@ from mxnet.io import DataBatch
 
 from ..batch.record import Batch, looks_unstacked, unpack
 from ..fetch.collate import collate
-from ..samplers.base import SeededSampler
+from ..samplers import SeededSampler
 from .base import Description, Length, PassPlan, Source, Stated, in_turn, len_of
 from .data_iter import DataBatchReader
 from .gluon import SeededOrder
-from .inspection import cores_of, kind_of
+from .inspection import cores_of, kind_of, shadowed
 
 # An iterator that was left in mid-pass is read to its end, unless it seems to have none.
 _MOST_LEFT_OVER = 1000
@@ -121,6 +121,64 @@ class IterableSource(Source):
             "for. Pass something that starts again, such as a list or an object with reset(), or "
             "go on from pass to pass with num_batches."
         )
+
+
+class NNablaSource(Source):
+    """NNabla's iterators, asked for a short batch where a full one would cross the epoch's end.
+
+    Cutting NNabla's own batches anew would not do. The next shuffle begins only after the batch
+    that crosses, so from the second epoch on some rows come twice and others never.
+    """
+
+    def __init__(self, iterator: Any) -> None:
+        self._iterator, self._size, self._rows = iterator, int(iterator.batch_size), iterator.size
+
+    @property
+    def description(self) -> Description:
+        return Description(
+            "NNabla iterator",
+            Length.of(self._rows, self._size),
+            {"samples": self._rows},
+            self._size,
+            self._rows,
+            steady=True,
+            # NNabla's thread reads only full batches, and hangs on an error. Ours replaces it.
+            prefetch=int(hasattr(self._iterator, "_next_thread")),
+        )
+
+    def read(self, plan: PassPlan, skip: int) -> Iterator[Batch]:
+        it = self._iterator
+        return in_turn("NNabla iterator", it, self._batches(), lambda: (it.epoch, it.position))
+
+    def _batches(self) -> Iterator[Batch]:
+        opening, iterator, data = self._end_thread(), self._iterator, self._iterator._data_source
+        if opening is None and data.position:
+            # The memory cache gives wrong rows if it is shuffled before it is full.
+            while getattr(data, "_on_memory", False) and len(data._cache) < self._rows:
+                data.next()
+            data.reset()
+            data.apply_order()
+        for start in range(0, self._rows, self._size):
+            rows = min(self._size, self._rows - start)
+            with shadowed(iterator, _batch_size=rows, _stop_exhausted=False):
+                fields, opening = opening or iterator.next(), None
+            if fields is None:
+                raise ValueError(
+                    "an NNabla data source must give a sample for each position, but gave None at "
+                    f"{iterator.position - 1}. Leave that sample out of the source."
+                )
+            yield Batch(tuple(iterator.variables), list(fields), rows, ordered=True)
+
+    def _end_thread(self) -> Any:
+        """Take the batch that NNabla's thread has read. Return it if it opens the first epoch."""
+        iterator = self._iterator
+        if not iterator._use_thread:
+            return None
+        iterator._next_thread.join()
+        iterator._use_thread = False
+        fields, resets = (None, 0) if iterator._queue.empty() else iterator._queue.get()
+        opens = not (iterator.epoch or resets) and iterator.position == self._size < self._rows
+        return fields if opens else None
 
 
 def _is_data_batch(item: object) -> bool:

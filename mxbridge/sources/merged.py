@@ -162,12 +162,11 @@ class MergedSource(Source):
                     "and the same number of rows."
                 )
         made = [function(counts[0]) for function in self._generated.values()]
-        owned = [batch.owns(field) for batch in batches for field in range(len(batch.names))]
         return Batch(
             tuple(itertools.chain(*self._names)),
             [value for batch in batches for value in batch.arrays] + made,
             counts[0],
-            owned=owned + [False] * len(made),
+            owned=not made and all(batch.owned for batch in batches),
             bucket_key=batches[0].bucket_key,
             repeated=any(batch.repeated for batch in batches),
             index=next((batch.index for batch in batches if batch.index is not None), None),

@@ -2,19 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from typing import Any, Hashable, Mapping, Sequence
+from typing import Any, Hashable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
 from ..batch.casting import checked_dtype, to_ndarray
 from ..batch.placing import contexts
-from ..batch.record import Batch, Shape, common_rows, is_text, refuse_unstacked
+from ..batch.record import Batch, Shape, common_rows, is_numeric, is_text, refuse_unstacked
 from ..batch.shares import work_loads
 from ..checks import whole
 from ..sources.base import Description, Stated
-from .naming import Wanted, every_field, match, settle
 from .sequences import Buckets
+
+
+class Wanted(NamedTuple):
+    name: Hashable
+    #: The source's name or position for the field.
+    key: Hashable
+    is_label: bool
+    #: The key came from a mapping, so no other field will do.
+    exact: bool
+    #: For prediction: the labels may be missing, and other fields may be there.
+    lenient: bool = False
+
+
+class IfPresent(list):
+    """As ``label_name``: these labels if the first batch has them, and otherwise none."""
 
 
 class AdapterOptions:
@@ -63,10 +78,10 @@ class FieldPicker:
 
     def __init__(self, source: Description, first: Batch, options: AdapterOptions) -> None:
         refuse_unstacked(first)
-        wanted = options.wanted or every_field(first, source.labels)
+        wanted = options.wanted or _every_field(first, source.labels)
         asked = [each.name for each in wanted] + [options.length_name] * bool(options.length_name)
-        self._wanted = wanted = settle(wanted, first)
-        self._seen, self._places = first.names, match(wanted, first)
+        self._wanted = wanted = _settle(wanted, first)
+        self._seen, self._places = first.names, _match(wanted, first)
         keys = [first.names[place] for place in self._places]
         values = [first.arrays[place] for place in self._places]
         names = [each.name for each in wanted]
@@ -98,11 +113,11 @@ class FieldPicker:
             largest, shapes = source.default_bucket
             widest = {name: shapes[key] for name, key in zip(names, keys) if key in shapes}
             self.default_bucket = largest, widest
-        self._length_place = None
+        self._length_name = options.length_name
         if options.length_name is not None:
-            self._length_place, self.data_count = self.data_count, self.data_count + 1
-            names.insert(self._length_place, options.length_name)
-            layouts.insert(self._length_place, "N")
+            names.insert(self.data_count, options.length_name)
+            layouts.insert(self.data_count, "N")
+            self.data_count += 1
         self.names, self.layouts = tuple(names), layouts
         self.axes = [0 if layout is None else layout.find("N") for layout in layouts]
         if self.axes[0] < 0:
@@ -113,7 +128,7 @@ class FieldPicker:
         dtypes = _by_name("dtype", options.dtype, names, asked, "float32")
         # A Gluon loop gets strings as they are.
         text = not options.for_module and not all(map(is_text, values))
-        self._text = {name for name, value in zip(names, values) if text and is_text(value)}
+        self._text = {each.name for each, value in zip(wanted, values) if text and is_text(value)}
         #: A dict's strings, which a saved state doesn't list among its fields.
         self.unsaved = {n for n in self._text if not (first.ordered or isinstance(n, int))}
         self.keep_types([dtype if dtype is None else checked_dtype(dtype) for dtype in dtypes])
@@ -125,27 +140,24 @@ class FieldPicker:
 
     def keep_types(self, dtypes: Sequence[np.dtype | None]) -> None:
         """Cast later batches to these types, with the usual checks. Module would cast unchecked."""
+        padded = self._buckets.widest if self._buckets else ()
         self._conversions = [
-            (name, _copy_text if name in self._text else to_ndarray, dtype)
+            (name, _copy_text if name in self._text else to_ndarray, dtype, name in padded)
             for name, dtype in zip(self.names, dtypes)
         ]
 
     def prepare(self, raw: Batch) -> None:
         """Turn the source's record into the consumer's record, in place."""
         if raw.names != self._seen:
-            self._seen, self._places = raw.names, match(self._wanted, raw)
-        values, places, owned = raw.arrays, self._places, raw.owned
+            self._seen, self._places = raw.names, _match(self._wanted, raw)
+        values = [raw.arrays[place] for place in self._places]
         if self._buckets is not None:
-            values, raw.bucket_key, lengths = self._buckets.pad([values[at] for at in places])
-            owned = [f in self._buckets.sequences or raw.owns(at) for f, at in enumerate(places)]
-            if self._length_place is not None:
-                values.insert(self._length_place, lengths)
-                owned.insert(self._length_place, True)
-            places = list(range(len(values)))
+            values, raw.bucket_key, lengths = self._buckets.pad(values)
+            if self._length_name is not None:
+                values.insert(self.data_count - 1, lengths)
         arrays, shapes = [], []
-        for place, (name, convert, dtype) in zip(places, self._conversions):
-            ours = owned if type(owned) is bool else owned[place]
-            array, shape = convert(name, values[place], dtype, ours)
+        for value, (name, convert, dtype, is_padded) in zip(values, self._conversions):
+            array, shape = convert(name, value, dtype, is_padded or raw.owned)
             arrays.append(array)
             shapes.append(shape)
         if shapes != self._checked:
@@ -184,3 +196,98 @@ def _layout(name: Hashable, layout: Any, value: Any, shared: bool) -> str | None
     # One label for each sequence has no time axis for a shared 'TNC' to describe.
     lone_axis = len(getattr(value, "shape", ())) == 1
     return "N" if shared and lone_axis and layout and layout.find("N") > 0 else layout
+
+
+def parse_names(data_name: Any, label_name: Any) -> list[Wanted]:
+    data, labels = _parse(data_name, "data_name"), _parse(label_name, "label_name")
+    names = [wanted.name for wanted in data + labels]
+    if not data or len(set(names)) < len(names):
+        raise ValueError(
+            "data_name needs at least one name, and no name may appear twice, but got "
+            f"data_name={data_name!r} and label_name={label_name!r}."
+        )
+    lenient = isinstance(label_name, IfPresent)
+    return [each._replace(lenient=lenient) for each in data + labels]
+
+
+def _settle(wanted: list[Wanted], batch: Batch) -> list[Wanted]:
+    """What to take from this source, once its first batch has shown what it has."""
+    if not wanted[0].lenient:
+        return wanted
+    with contextlib.suppress(ValueError):
+        if all(is_numeric(batch.arrays[place]) for place in _match(wanted, batch)):
+            return wanted
+    data = [each._replace(exact=True) for each in wanted if not each.is_label]
+    named = any(each.key in batch.names for each in data)
+    if named or not batch.ordered or len(data) > len(batch.names):
+        return data
+    return [each._replace(key=key) for each, key in zip(data, batch.names)]
+
+
+def _every_field(batch: Batch, labels: frozenset[Hashable]) -> list[Wanted]:
+    """All of a tuple's fields, or a dict's arrays and strings: data first, then labels."""
+    found = [
+        Wanted(name, name, name in labels, False)
+        for name, value in zip(batch.names, batch.arrays)
+        if batch.ordered or isinstance(name, int) or is_numeric(value) or is_text(value)
+    ]
+    if not found:
+        raise TypeError(
+            f"a batch must hold an array of numbers, but its fields {list(batch.names)} hold only "
+            "other objects. Encode them as numbers in the source."
+        )
+    return sorted(found, key=lambda wanted: wanted.is_label)
+
+
+def _match(wanted: list[Wanted], batch: Batch) -> list[int]:
+    """Where each wanted field is: by key, or else in the order of the unnamed fields."""
+    places = {name: place for place, name in enumerate(batch.names)}
+    if len(places) < len(batch.names):
+        raise ValueError(f"a batch's fields need different names, but are {list(batch.names)}.")
+    found = [places.get(each.key) for each in wanted]
+    loose = [each for each, place in zip(wanted, found) if place is None]
+    unnamed = [
+        place for name, place in places.items() if isinstance(name, int) and place not in found
+    ]
+    if not any(each.exact for each in loose):
+        if len(loose) == len(unnamed) or (not loose and any(each.exact for each in wanted)):
+            rest = iter(unnamed)
+            return [next(rest) if place is None else place for place in found]
+        # A namedtuple under other names goes by position, unless that would swap two inputs.
+        in_place = all(place in (None, number) for number, place in enumerate(found))
+        if batch.ordered and len(wanted) == len(places) and in_place:
+            return list(range(len(wanted)))
+    raise _mismatch(wanted, batch)
+
+
+def _parse(given: Any, argument: str) -> list[Wanted]:
+    is_label = argument == "label_name"
+    try:
+        names = [] if given is None else [given] if isinstance(given, str) else list(given)
+    except TypeError:
+        names = [given]
+    if isinstance(given, (set, frozenset)) or not all(isinstance(name, str) for name in names):
+        raise TypeError(
+            f"{argument} must be a name, a list of names, or a dict from the symbol's names to the "
+            f"source's keys, but is {given!r}."
+        )
+    mapped = isinstance(given, Mapping)
+    return [Wanted(name, given[name] if mapped else name, is_label, mapped) for name in names]
+
+
+def _mismatch(wanted: list[Wanted], batch: Batch) -> ValueError:
+    fields = ", ".join(
+        f"{name!r} {tuple(value.shape)}" if hasattr(value, "shape") else repr(name)
+        for name, value in zip(batch.names, batch.arrays)
+    )
+    if all(isinstance(name, int) for name in batch.names):
+        advice = "Give data_name and label_name one name for each field"
+    else:
+        lost = next((each for each in wanted if each.key not in batch.names), wanted[0])
+        spare = [name for name in batch.names if name not in [each.key for each in wanted]]
+        example = {lost.name: (spare or batch.names)[-1 if lost.is_label else 0]}
+        advice = f"Map them, as in {'label_name' if lost.is_label else 'data_name'}={example}"
+    return ValueError(
+        f"the names {[each.key for each in wanted]} don't match the batch's {len(batch.names)} "
+        f"field(s): {fields}.\n{advice}; label_name=None means no labels."
+    )

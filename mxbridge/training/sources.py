@@ -15,7 +15,7 @@ from ..batch.host import TYPE_CODES
 from ..sources.data_batch import descriptors, pad_is_reliable
 from ..sources.data_iter import refuse_mispaired_labels
 from ..sources.inspection import acts_as_data_iter, at_start, cursor_of, notes_on, rolls_over
-from ..stream.naming import IfPresent
+from ..stream.fields import IfPresent
 from . import stock
 
 _LEFT = "score or predict has left the iterator in mid-pass"

@@ -105,7 +105,7 @@ def test_a_stuck_source_does_not_hold_up_the_exit(tmp_path):
 
 def test_stats_count_real_rows_and_say_who_waits(monkeypatch):
     clock = [0.0]
-    monkeypatch.setattr("mxbridge.stream.stream.perf_counter", lambda: clock[0])
+    monkeypatch.setattr("mxbridge.stream.perf_counter", lambda: clock[0])
 
     def source():
         for batch in loader_of(10, 4):
