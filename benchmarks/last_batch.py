@@ -29,7 +29,7 @@ def peak(last_batch: str, last_rows: int) -> float:
     data = mxbridge.DataLoaderIter(batches, last_batch=last_batch)
     module.fit(data, num_epoch=2, initializer=mx.init.Zero())
     mx.nd.waitall()
-    return driver.peaks()[0]
+    return driver.peaks(this_process=True)[0]
 
 
 if __name__ == "__main__":

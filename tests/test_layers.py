@@ -17,7 +17,7 @@ LAYERS = [
     ["records"],
     ["datasets"],
     ["batch", "samplers", "install"],
-    ["checks"],
+    ["checks", "metrics"],
 ]
 
 

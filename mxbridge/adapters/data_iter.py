@@ -85,8 +85,8 @@ class DataLoaderIter(Adapter, DataIter):
             pipeline = self._stream.start()
             last = self._described[0] if readers.asks_for_last_shapes() else None
             data, labels = pipeline.descriptors(last or pipeline.last_batch.shapes)
-            if name == "provide_label" and not labels:
-                readers.refuse_fit_without_labels()
+            if name == "provide_label":
+                readers.meet_fit(bool(labels), pipeline.last_batch.size)
             return labels if name == "provide_label" else data
         if name == "batch_size":
             return self._stream.start().last_batch.size

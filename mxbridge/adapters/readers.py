@@ -10,15 +10,17 @@ import contextlib
 import functools
 import json
 import sys
+from types import SimpleNamespace
 from typing import Any, Callable, Iterator, Sequence
 
-from mxnet import metric, model, symbol, util
+from mxnet import model, symbol, util
 from mxnet.base import MXNetError
 from mxnet.executor import Executor
 from mxnet.io import DataDesc, PrefetchingIter
 from mxnet.module import BaseModule
 from mxnet.module.executor_group import DataParallelExecutorGroup
 
+from .. import metrics
 from ..batch.arrays import with_length
 from ..batch.record import Batch
 from ..batch.shares import fair_shares, module_shares
@@ -38,7 +40,6 @@ _VERBS = {
 }
 _READING = "__iter__", "__next__", "next", "iter_next", "peek", "_next_batch", "_epoch_of_fit"
 _UP_TO_EIGHT_DEVICES = tuple((1,) * count for count in range(1, 9))
-_SUMS = "sum_metric", "num_inst", "global_sum_metric", "global_num_inst"
 
 
 def _caller(*names: str, owner: object = None) -> Any:
@@ -63,12 +64,16 @@ def asks_for_last_shapes() -> bool:
     return frame.f_code is PrefetchingIter.iter_next.__code__
 
 
-def refuse_fit_without_labels() -> None:
-    """Stock's ``bind`` would fail on a bare assertion."""
-    if (frame := _caller("__getattr__")).f_code is BaseModule.fit.__code__:
+def meet_fit(has_labels: bool, size: int) -> None:
+    """Stock ``fit`` asks for ``provide_label`` before it binds and makes its optimizer."""
+    frame = _caller("__getattr__", "<listcomp>", "provide_label")
+    if frame.f_code is BaseModule.fit.__code__:
         module = frame.f_locals["self"]
-        if not module.binded and type(module).bind.__module__.startswith("mxnet."):
-            raise _no_labels("fit")
+        if not (has_labels or module.binded) and type(module).bind.__module__.startswith("mxnet."):
+            raise _no_labels("fit")  # Stock would fail on a bare assertion.
+        # A loop of the user's has ended on a short batch, and rescale_grad comes from this.
+        if (group := _stock_group(module)) and group._default_execs:
+            group.batch_size = size
 
 
 def batches_for_caller(adapter: object, stream: Stream) -> Iterator[Batch]:
@@ -81,7 +86,7 @@ def batches_for_caller(adapter: object, stream: Stream) -> Iterator[Batch]:
         if verb == "fit" and stream.pipeline.description.repeats:
             raise repeats_error("stock fit")
         batches = filter(lambda batch: not batch.repeated, batches)
-    if type(getattr(_leaf(local.get("self")), "_exec_group", None)) is DataParallelExecutorGroup:
+    if _stock_group(local.get("self")):
         stock = StockReader(verb, local["self"], local.get("eval_metric"), stream.start())
         needs, batches = stock.needs(local.get("merge_batches", False)), map(stock.prepare, batches)
     elif verb and not isinstance(local.get("self"), BaseModule):
@@ -101,6 +106,7 @@ class StockReader:
         self._verb, self._module, self._metric, self._pipeline = verb, module, eval_metric, pipeline
         self._is_auto, self._size = pipeline.options.last_batch == "auto", pipeline.last_batch.size
         self._is_chain = hasattr(module, "_modules")
+        self._weighs = self._is_auto and metrics.may_average_batches(eval_metric)
         #: The shapes and the bucket of the last batch that needed nothing done.
         self._usual: object = None
 
@@ -135,8 +141,7 @@ class StockReader:
         if self._is_auto and rows != group.slices[-1].stop:
             is_rare = rows != size and batch.bucket_key is None
             _once(leaf, "reshape", data, functools.partial(_reshape, leaf, is_rare))
-        even = rows == size and len(set(module_shares(size, group.workload))) == 1
-        if self._is_auto and not even and _averaging_by_batch(self._metric):
+        if self._weighs:
             _once(group, "update_metric", self._metric, functools.partial(_by_rows, group, size))
         else:
             self._usual = batch.shapes, batch.bucket_key
@@ -179,7 +184,12 @@ def _leaf(module: Any) -> Any:
     """The plain Module that gives a module's outputs."""
     if getattr(module, "_modules", None):
         return _leaf(module._modules[-1])
-    return getattr(module, "_curr_module", module)
+    return module._curr_module if hasattr(module, "_buckets") else module
+
+
+def _stock_group(module: Any) -> Any:
+    group = getattr(_leaf(module), "_exec_group", None)
+    return group if type(group) is DataParallelExecutorGroup else None
 
 
 def _no_labels(verb: str) -> ValueError:
@@ -255,23 +265,12 @@ def _untuned(executor: Any) -> Executor:
     return untuned.bind(executor._ctx, *arrays, executor._group2ctx, executor)
 
 
-def _averaging_by_batch(given: Any) -> list[metric.EvalMetric]:
-    if isinstance(given, metric.CompositeEvalMetric):
-        return [each for child in given.metrics for each in _averaging_by_batch(child)]
-    return [given] if isinstance(given, (metric.MSE, metric.MAE, metric.RMSE)) else []
-
-
-def _by_rows(group: Any, size: int, given: Any, *args: Any) -> None:
+def _by_rows(group: Any, size: int, metric: Any, *args: Any) -> None:
     """Stock's ``update_metric``, for metrics that would count each share as one instance."""
-    weights = iter([(rows.stop - rows.start) * len(group.slices) / size for rows in group.slices])
-    update_dict, averages = given.update_dict, _averaging_by_batch(given)
+    shares = iter([rows.stop - rows.start for rows in group.slices])
 
-    def weighted(labels: object, outputs: object) -> None:
-        before = [(each, name, getattr(each, name)) for each in averages for name in _SUMS]
-        update_dict(labels, outputs)
-        weight = next(weights)
-        for each, name, old in before:
-            setattr(each, name, old + (getattr(each, name) - old) * weight)
+    def update_dict(labels: Any, outputs: Any) -> None:
+        rows = next(shares)
+        metrics.update(metric, labels, outputs, rows, rows * len(group.slices) / size)
 
-    with shadowed(given, update_dict=weighted):
-        group.update_metric(given, *args)
+    group.update_metric(SimpleNamespace(update_dict=update_dict), *args)

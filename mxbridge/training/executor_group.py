@@ -16,6 +16,7 @@ from mxnet.io import DataDesc
 from mxnet.module.executor_group import DataParallelExecutorGroup, _merge_multi_context
 from mxnet.ndarray import NDArray
 
+from .. import metrics
 from ..memory.ledger import Account
 from ..memory.planner import Options, Planner
 from ..slicing import gpu
@@ -28,7 +29,7 @@ from ..slicing.rules import SUM, Rows
 from ..slicing.step import Parts, Snapshot, Step, after_queued_passes
 from ..slicing.totals import AddUp
 from ..slicing.tracing import Value, trace_of
-from . import allocation, metrics
+from . import allocation
 from .feeding import Case, Cases
 from .loops import Output
 from .sources import Fields, mismatch

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from mxnet.gluon.data import ArrayDataset, DataLoader, SimpleDataset
 from support import batches_of, classes, cut, ids_of, loader_of, mlp, rows_of, table
 
-from mxbridge import BucketSampler, DataIterLoader, DataLoaderIter, EpochSampler, merge
+from mxbridge import BucketSampler, DataIterLoader, DataLoaderIter, EpochSampler, Module, merge
 from mxbridge.adapters.readers import _untuned
 from mxbridge.batch.shares import module_shares
 
@@ -147,8 +147,33 @@ def test_metrics_that_average_by_batch_weigh_each_row_alike(size, devices):
     x, y = table(27, 1)
     net = mx.sym.LinearRegressionOutput(mx.sym.var("data") * 2, name="softmax")
     it = DataLoaderIter(SOURCES["loader"](x, y, size))
-    scores = ready(mx.mod.Module(net, context=cpus(devices)), it).score(it, ["mse", "mae"])
-    assert dict(scores) == pytest.approx({"mse": (y**2).mean(), "mae": y.mean()})
+    own = mx.metric.np(lambda label, _: label.mean(), "own")
+    scores = ready(mx.mod.Module(net, context=cpus(devices)), it).score(it, ["mse", "mae", own])
+    assert dict(scores) == pytest.approx({"mse": (y**2).mean(), "mae": y.mean(), "own": y.mean()})
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("wrap", [lambda it: it, mx.io.PrefetchingIter])
+def test_a_loop_of_ones_own_before_fit_leaves_the_step_alone(wrap):
+    it = DataLoaderIter(SOURCES["loader"](*classes(20), 8))
+    module = ready(mx.mod.Module(softmax_net()), it)
+    for batch in it:
+        module.forward(batch, is_train=False)
+    it.reset()
+    module.fit(wrap(it), num_epoch=1)
+    assert module._optimizer.rescale_grad == 1 / 8
+
+
+def test_a_module_that_holds_a_stock_one_reads_as_a_loop_of_ones_own():
+    class Holding(mx.mod.BaseModule):
+        def __init__(self, inner):
+            super().__init__()
+            self._curr_module, self.binded, self.params_initialized = inner, True, True
+            self.forward, self.update_metric = inner.forward, inner.update_metric
+
+    it, metric = DataLoaderIter(SOURCES["loader"](*classes(20), 8)), mx.metric.Accuracy()
+    Holding(ready(mx.mod.Module(softmax_net()), it)).score(it, metric)
+    assert metric.num_inst == 20
 
 
 def test_a_score_that_stops_early_leaves_the_module_as_it_was():
@@ -298,6 +323,16 @@ def test_stock_scores_no_repeat_and_trains_on_none():
             mx.mod.Module(softmax_net()).fit(it, num_epoch=1)
     with pytest.raises(ValueError, match="a Gluon loop would count the repeats"):
         DataIterLoader(part(0, np.arange(5))).peek()
+
+
+def test_mxbridge_module_trains_on_no_repeat():
+    x, y = classes(5)
+    counted = 0
+    for index in range(4):
+        it, metric = DataLoaderIter(part(index, ArrayDataset(x, y))), mx.metric.Accuracy()
+        Module(softmax_net()).fit(it, eval_metric=metric, num_epoch=1)
+        counted += metric.num_inst
+    assert counted == 5
 
 
 def test_what_stock_would_fail_on_obscurely_is_named():

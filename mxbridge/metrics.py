@@ -31,6 +31,11 @@ def update(metric: Any, labels: Arrays, outputs: Arrays, rows: int, weight: floa
                 setattr(each, name, old[name] + (getattr(each, name) - old[name]) * weight)
 
 
+def may_average_batches(metric: Any) -> bool:
+    """Whether ``update`` does anything that the metric's own update doesn't."""
+    return metric is not None and any(_is_users(m) or _averages_batches(m) for m in _leaves(metric))
+
+
 def _leaves(metric: Any) -> list[Any]:
     composite = isinstance(metric, stock.CompositeEvalMetric)
     return [leaf for child in metric.metrics for leaf in _leaves(child)] if composite else [metric]
