@@ -180,7 +180,9 @@ class DataLoaderIter(Adapter, DataIter):
         # BucketingModule binds each new bucket to these, and takes only None for no labels.
         labels = label_descs[:] if label_descs or key is None else None
         data, label = batch.arrays[:count], batch.arrays[count:]
-        return ExactBatch(data, label, batch.pad, batch.index, key, data_descs[:], labels)
+        made = ExactBatch(data, label, batch.pad, batch.index, key, data_descs[:], labels)
+        made.repeated = batch.repeated
+        return made
 
     def _as_source(self) -> AdapterSource:
         return AdapterSource("DataLoaderIter", self._stream, ordered=False)

@@ -21,6 +21,9 @@ Descs = Optional[Sequence[DataDesc]]
 class ExactBatch(DataBatch):
     """An adapter's batch, whose ``pad`` counts its filler whatever size anyone has declared."""
 
+    #: Every row is filler: the batch only keeps this process in step with others.
+    repeated = False
+
 
 class Contents(NamedTuple):
     """What a DataBatch holds. Its arrays have ``rows`` real rows, and then ``pad`` of filler."""

@@ -150,6 +150,8 @@ class SlicedGroup(DataParallelExecutorGroup):
         #: The outputs given out before a backward pass in slices, each with its checksum.
         self._given: list[tuple[NDArray, int]] = []
         self._dampers: list[tuple[Snapshot, float]] = []
+        #: The batch only keeps this worker in step. One row of it runs, and counts for nothing.
+        self._idle = False
 
     def _direct_executors(self) -> list[Executor]:
         """Each busy device's one executor, if the last batch or else the bound one has such."""
@@ -212,7 +214,8 @@ class SlicedGroup(DataParallelExecutorGroup):
             latest._forget_batch()
         job.latest = weakref.ref(self)
         batch = self._cases.parse(data_batch, declared, is_train)
-        case = self._cases.of(batch, is_train)
+        self._idle = getattr(data_batch, "repeated", False)
+        case = self._cases.of(batch._replace(pad=batch.pad - 1) if self._idle else batch, is_train)
         if case is not earlier:
             self._describe(case.data, case.labels)
         step = self._new_step(case.form, case.inputs(batch.arrays))
@@ -233,11 +236,13 @@ class SlicedGroup(DataParallelExecutorGroup):
 
     def _new_step(self, form: Form, inputs: dict[str, Held]) -> Step:
         job = self.job
-        if job.add_up and form.learns:
-            form = form._replace(all_rows=int(job.add_up(form.rows)))
+        total, weight = form.learns and job.add_up, int(not self._idle)
+        add_up = (lambda count: total(count * weight)) if total else float
+        if total:
+            form = form._replace(all_rows=int(add_up(form.rows)))
         if self.state_names:
             inputs.update(self._states_for(form))
-        return self.planner.step(form, inputs, job.salt, (form.learns and job.add_up) or float)
+        return self.planner.step(form, inputs, job.salt, add_up)
 
     def _runs_short_batch(self, case: Case, step: Step) -> bool:
         """Only a run shows that a Custom operator needs as many rows as stock always gives it."""
@@ -300,7 +305,15 @@ class SlicedGroup(DataParallelExecutorGroup):
         if step.layout.program.last_learning < 0 and self.planner.learns:
             step = self._step = self._new_step(case.form._replace(learns=True), dict(step.inputs))
         given = [out_grads] if isinstance(out_grads, NDArray) else out_grads or ()
+        undone = [
+            (grad, grad.copy() if self.grad_req[name] == "add" else grad.zeros_like())
+            for name, grads in zip(self.param_names, (self._idle and self.grad_arrays) or ())
+            for grad in grads
+            if grad is not None
+        ]
         step.backward({index: self._head(index, each) for index, each in enumerate(given)})
+        for grad, before in undone:
+            before.copyto(grad)
         self._given = []
         while self._dampers:
             Snapshot.restore(*self._dampers.pop())
@@ -477,7 +490,7 @@ class SlicedGroup(DataParallelExecutorGroup):
         labels = self._cases.named_labels(case, self._labels if pre_sliced else labels or ())
         spans = [each._replace(stop=min(each.stop, case.rows)) for each in step.layout.spans]
         spans, usual = (
-            [each for each in spans if each.rows > 0],
+            [each for each in spans if each.rows > 0 and not self._idle],
             self.batch_size / len(self.contexts),
         )
         outputs = [self._by_span(index, spans) for index in range(len(self.output_names))]

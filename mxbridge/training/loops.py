@@ -236,6 +236,8 @@ class Loops(BaseModule):
         with self._opened(data, labelled, reset) as source:
             declared = source.fields
             for number, batch in enumerate(source.first_batches(count, reset)):
+                if getattr(batch, "repeated", False):
+                    continue
                 with shadowed(self, _declared=declared):
                     self.prepare(batch, sparse_row_id_fn=row_ids)
                     self.forward(batch, is_train=False)

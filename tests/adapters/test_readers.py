@@ -325,14 +325,22 @@ def test_stock_scores_no_repeat_and_trains_on_none():
         DataIterLoader(part(0, np.arange(5))).peek()
 
 
-def test_mxbridge_module_trains_on_no_repeat():
+@pytest.mark.parametrize("wrap", [lambda it: it, DataLoaderIter])
+@pytest.mark.parametrize("options", [{}, {"micro_batch": 1}])
+def test_mxbridge_module_takes_a_step_on_a_repeat_and_counts_nothing(wrap, options):
     x, y = classes(5)
-    counted = 0
+    counted = predicted = total = 0
     for index in range(4):
-        it, metric = DataLoaderIter(part(index, ArrayDataset(x, y))), mx.metric.Accuracy()
-        Module(softmax_net()).fit(it, eval_metric=metric, num_epoch=1)
-        counted += metric.num_inst
-    assert counted == 5
+        data, metric = wrap(part(index, ArrayDataset(x, y))), mx.metric.Accuracy()
+        module, steps = Module(softmax_net(), **options), []
+        start = {"arg_params": {"fc_weight": mx.nd.array(W)}, "optimizer": "tally"}
+        module.fit(data, None, metric, None, steps.append, None, num_epoch=1, **start)
+        assert len(steps) == 2
+        counted, predicted = counted + metric.num_inst, predicted + len(module.predict(data))
+        total += module._optimizer.total
+    chances = np.exp(x @ W.T) / np.exp(x @ W.T).sum(1, keepdims=True)
+    np.testing.assert_allclose(total, (chances - np.eye(3)[y]).T @ x, atol=1e-5)
+    assert counted == predicted == 5
 
 
 def test_what_stock_would_fail_on_obscurely_is_named():
