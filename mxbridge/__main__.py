@@ -17,10 +17,11 @@ from .memory.sizes import parse_size
 
 
 class _Voice(logging.StreamHandler):
-    """Prints the line about each plan, and at the end says if there was none."""
+    """Prints the line about each plan, and at the end says if a flag had no effect."""
 
-    def __init__(self) -> None:
+    def __init__(self, limits: bool, folder: str | None) -> None:
         super().__init__(sys.stderr)
+        self._limits, self._folder = limits, folder
         self.setFormatter(logging.Formatter("mxbridge: %(message)s"))
         # Forked children share this byte.
         self._planned, self._pid = mmap.mmap(-1, 1), os.getpid()
@@ -37,7 +38,12 @@ class _Voice(logging.StreamHandler):
         super().emit(record)
 
     def after_success(self) -> None:
-        if self._children_seconds is None or self._planned[0] or os.getpid() != self._pid:
+        if self._children_seconds is None or os.getpid() != self._pid:
+            return
+        if self._folder and not os.path.isdir(os.path.join(self._folder, "fit-1")):
+            said = "mxbridge: --checkpoint saved nothing, since the script called no Module's fit."
+            print(said, file=sys.stderr)
+        if self._planned[0] or not self._limits:
             return
         started_others = os.times().children_user > self._children_seconds
         reach = "The flags don't reach programs that it starts" if started_others else ""
@@ -45,22 +51,25 @@ class _Voice(logging.StreamHandler):
         print(f"{said}. {reach or 'The flags had no effect'}.", file=sys.stderr)
 
 
-def _launch(command: list[str], as_module: bool, keywords: dict[str, Any]) -> None:
+def _launch(command: list[str], as_module: bool, keywords: dict[str, Any], folder: Any) -> None:
     try:
         repairs.require_mxnet()
     except ImportError as error:
         sys.exit(str(error))
     repairs.restore_old_names()
     old_names.restore()
-    voice = _Voice()
+    voice = _Voice(bool(keywords), folder)
 
     def swap(_: types.ModuleType) -> None:
+        from .training.checkpoint.saver import save_every_fit
         from .training.swap import swap
 
         swap(**keywords)
+        if folder:
+            save_every_fit(folder)
         voice.listen()
 
-    if keywords:
+    if keywords or folder:
         # Not now: MXNet reads the environment as it loads, and the script may still set that.
         repairs.after_import("mxnet", swap)
     try:
@@ -101,6 +110,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--memory-limit", metavar="SIZE|auto", help="for each device, such as 6G or 80%%")
     add("--micro-batch", metavar="ROWS", type=int, help="the most that a device runs at once")
     add("--batch-norm", choices=["share", "slice"], help="'slice' is faster, and inexact")
+    add("--checkpoint", metavar="FOLDER", help="save each Module.fit there, and resume it")
     add("-m", dest="as_module", action="store_true", help="run a module, as python -m does")
     add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return parser
@@ -120,13 +130,17 @@ def _main() -> None:
             parser.error(str(error).replace("memory_limit", "--memory-limit"))
     if list(keywords) == ["batch_norm"]:
         parser.error("--batch-norm is about slices, so it needs --memory-limit or --micro-batch.")
+    if (folder := given.checkpoint) == "":
+        parser.error("--checkpoint needs the path of a folder.")
+    if folder and ":/" not in folder:  # The script may call chdir. A scheme is refused later.
+        folder = os.path.abspath(os.path.expanduser(folder))
     if not given.command and sys.argv[1:]:
         parser.error("name the script to run, after the options.")
     if not given.command:
         sys.exit(report.main())
     if not given.as_module and not os.path.isfile(given.command[0]):
         sys.exit(f"There is no script named {given.command[0]!r}.\n\n{parser.format_help()}")
-    _launch(given.command, given.as_module, keywords)
+    _launch(given.command, given.as_module, keywords, folder)
 
 
 if __name__ == "__main__":

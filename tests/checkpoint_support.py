@@ -44,6 +44,19 @@ class Generated(mx.io.DataIter):
             yield mx.io.DataBatch([mx.nd.array(self.x[rows])], [mx.nd.array(self.y[rows])], 0)
 
 
+def drawing_from(generator):
+    class Drawing(Generated):
+        def __init__(self, x, y):
+            super().__init__(x, y)
+            self.own = generator(5)
+
+        def __iter__(self):
+            self.random = np.random.RandomState(int(self.own.random() * 1000))
+            return super().__iter__()
+
+    return Drawing
+
+
 class Indexed(Generated):
     """Each reset shuffles the order that it had, and counts an epoch that changes the data."""
 
@@ -71,6 +84,8 @@ SOURCES = {
     "array_iter": lambda x, y: mx.io.NDArrayIter(x, y, SIZE, shuffle=True),
     "users_iter": Generated,
     "indexed": Indexed,
+    "numpy_generator": drawing_from(np.random.default_rng),
+    "python_generator": drawing_from(random.Random),
     "loader": lambda x, y: DataLoader(ArrayDataset(x, y).transform_first(noisy), SIZE, True),
     "workers": lambda x, y: DataLoader(
         ArrayDataset(x, y).transform_first(noisy), SIZE, True, num_workers=2

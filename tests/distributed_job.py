@@ -17,7 +17,7 @@ import mxbridge
 ROWS, STEP, EPOCHS = 53, 12, 3
 
 
-def train(rank=0, count=1, wrap=None, random=False, stop=None, module=(), **options):
+def train(rank=0, count=1, wrap=None, random=False, stop=None, module=(), loss=(), **options):
     """``random`` adds BatchNorm, Dropout and first weights that differ between the workers."""
     seed_all(rank)
     x, y = table(ROWS)
@@ -36,13 +36,16 @@ def train(rank=0, count=1, wrap=None, random=False, stop=None, module=(), **opti
         "learning_rate": 0.05,
         "lr_scheduler": mx.lr_scheduler.FactorScheduler(4, 0.7, base_lr=0.05),
     }
-    if wrap:
+    if loss:  # Adam would hide a step of the wrong size.
+        sgd = mx.optimizer.SGD(momentum=0.9, rescale_grad=count if wrap else 1, **settings)
+        options["optimizer"] = wrap(sgd) if wrap else sgd
+    elif wrap:
         options["optimizer"] = wrap(mx.optimizer.Adam(rescale_grad=count / STEP, **settings))
     else:
         options.update(optimizer="adam", optimizer_params=settings)
     if not random:
         options["arg_params"] = first_weights(classifier(), data=(1, 4), softmax_label=(1,))
-    trained = mxbridge.Module(network() if random else classifier(), **dict(module))
+    trained = mxbridge.Module(network() if random else classifier(**dict(loss)), **dict(module))
     loader = DataLoader(ArrayDataset(x, y), batch_sampler=sampler)
     trained.fit(loader, num_epoch=EPOCHS, batch_end_callback=watch, **options)
     return {"weights": bits(trained), "rows": rows}
@@ -52,6 +55,15 @@ def assert_same_weights(report, expected):
     for name, weights in expected["weights"].items():
         pair = (np.frombuffer(bytes.fromhex(w), "f4") for w in (report["weights"][name], weights))
         np.testing.assert_allclose(*pair, atol=1e-5, err_msg=name)
+
+
+MEANS = [
+    {"loss": {"normalization": "batch"}, "module": {"loss_scope": "batch"}},
+    {
+        "loss": {"normalization": "valid", "use_ignore": True, "ignore_label": 1},
+        "module": {"loss_scope": "batch", "micro_batch": 2},
+    },
+]
 
 
 def work(reports, jobs):

@@ -93,9 +93,7 @@ class OpenSource:
     @property
     def innermost(self) -> Any:
         """The source, or what the source wraps if the user has made it an adapter."""
-        held = vars(self.stream.pipeline.source) if isinstance(self.source, DataLoaderIter) else {}
-        names = "_outer", "_iterator", "_loader", "_iterable"
-        return next((held[name] for name in names if name in held), self.source)
+        return self.stream.wrapped if isinstance(self.source, DataLoaderIter) else self.source
 
     def shapes_to_bind(self) -> dict[str, Any]:
         """The arguments of ``bind``: those of the fields that the module takes."""

@@ -61,7 +61,8 @@ def swap(**keywords: Any) -> None:
     _replace(stock.Module, Module)
     _replace(stock.BucketingModule, BucketingModule)
     _replace(DataParallelExecutorGroup, Group)
-    slice_all(Options([mx.cpu()], loss_scope="batch", **keywords))
+    if keywords:
+        slice_all(Options([mx.cpu()], loss_scope="batch", **keywords))
 
 
 _GROUP = inspect.signature(DataParallelExecutorGroup.__init__)

@@ -69,6 +69,13 @@ def test_each_row_comes_once_and_the_weights_match_one_process(tmp_path):
     assert all("from another job" in report["error"] for report in refused)
 
 
+def test_with_the_batch_for_scope_a_mean_loss_is_over_all_ranks_rows(tmp_path):
+    assert jobs(tmp_path, *distributed_job.MEANS) == [0, 0]
+    for job, (first, second) in zip(distributed_job.MEANS, reports(tmp_path)):
+        assert first["weights"] == second["weights"]
+        assert_same_weights(first, train(loss=job["loss"]))
+
+
 def test_a_killed_job_resumes_to_the_same_bits(tmp_path):
     job = {"module": LIMITED, "random": True, "checkpoint": "job", "checkpoint_every": 3}
     assert jobs(tmp_path, {**job, "stop": [1, 1, 2, "SIGKILL"]})[1] == -signal.SIGKILL

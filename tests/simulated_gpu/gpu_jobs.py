@@ -351,3 +351,13 @@ def workers_after_cuda():
             loader, loader, num_epoch=2, batch_end_callback=steps.append, initializer=mx.init.Zero()
         )
     return len(steps)
+
+
+def saving(folder, device, epochs):
+    """The steps that a job with checkpoints takes on this GPU, and the MiB held on each GPU."""
+    net, steps = S.FullyConnected(S.var("data"), num_hidden=2048, name="fc"), []
+    module = mxbridge.Module(S.SoftmaxOutput(net, name="softmax"), context=mx.gpu(device))
+    options = {"optimizer": "adam", "batch_end_callback": steps.append, "checkpoint": folder}
+    module.fit(mx.io.NDArrayIter(*arrays(8, 512), 4), num_epoch=epochs, **options)
+    mx.nd.waitall()
+    return len(steps), driver.used()

@@ -16,7 +16,7 @@ import pytest
 from checkpoint_support import SOURCES, Crash, Generated, at, bits, contents, crash, network, run
 from device_support import classifier, first_weights, loader, mx, table
 from image_support import encode, noise, write_images
-from mxnet.gluon.data import DataLoader, SimpleDataset
+from mxnet.gluon.data import ArrayDataset, DataLoader, SimpleDataset
 
 import mxbridge
 from mxbridge.training.checkpoint.folder import is_plain, loads
@@ -111,6 +111,7 @@ def test_a_full_disk_leaves_the_checkpoints_before_it(tmp_path, hidden, optimize
         ("array_iter", {"data_seed": 1}, "fingerprint"),
         ("array_iter", {"source": "loader"}, "'DataLoader' here and 'NDArrayIter'"),
         ("array_iter", {"module": {"loss_scope": "batch"}}, "loss_scope is 'batch' here"),
+        ("array_iter", {"module": {"batch_norm": "slice"}}, "batch_norm is 'slice' here"),
         ("array_iter", {"begin_epoch": 2}, "begin_epoch is 2 here, but it stands at epoch 1"),
         ("loader", {"rows": 44}, "samples is 44 here and 43"),
         ("loader", {"data_seed": 1, "num_epoch": 1}, "fingerprint"),
@@ -194,6 +195,19 @@ def test_stored_checkpoints_of_format_1_resume(tmp_path, source):
     assert seen == [(1, 3), (1, 4), (1, 5)]
     for name, expected in sample_job(None, source).items():
         np.testing.assert_allclose(resumed[name], expected, atol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize("batch_norm", ["share", "slice"])
+def test_a_stored_job_goes_on_in_slices_and_says_if_batch_norm_is_new(tmp_path, caplog, batch_norm):
+    shutil.copytree(SAMPLES / "iterator", tmp_path / "job")
+    with caplog.at_level("INFO"):
+        resumed = sample_job(tmp_path / "job", "iterator", micro_batch=2, batch_norm=batch_norm)
+    exact = batch_norm == "share"
+    assert ("batch_norm is 'share' here and 'slice' in" in caplog.text) == exact
+    whole = sample_job(None, "iterator")
+    assert all(np.allclose(resumed[name], whole[name], atol=1e-5) for name in whole) == exact
+    again = sample_job(tmp_path / "job", "iterator", batch_norm=batch_norm)  # Now from format 2.
+    np.testing.assert_array_equal(again["fc1_weight"], resumed["fc1_weight"])
 
 
 def rewrite(checkpoint, name, content):
@@ -304,6 +318,17 @@ def test_the_last_finite_checkpoint_stays_and_fit_says_so(tmp_path):
     assert finite == [True, False, False]
 
 
+def test_a_damaged_checkpoint_doesnt_count_as_the_last_finite_one(tmp_path):
+    def spoil(param):
+        param.locals["self"]._exec_group.param_arrays[0][0][:] = np.nan
+
+    run(tmp_path, num_epoch=1)
+    flip(tmp_path / "checkpoint-000002" / "model-0000.params")
+    with pytest.warns(UserWarning, match="damaged|NaN"):
+        run(tmp_path, watch=spoil)
+    assert [path.name[-1] for path in sorted(tmp_path.glob("checkpoint-*"))] == ["1", "6", "7"]
+
+
 @pytest.mark.parametrize(
     "call, cause", [("fcntl.flock", "locking a file"), ("os.rename", "renaming a folder")]
 )
@@ -332,17 +357,24 @@ def records(x, y, folder):
     return DataLoader(found.transform_first(lambda image: image.ravel().astype("f4")), 8)
 
 
+def mapped_file(x, y, folder):
+    np.save(folder / "y.npy", y)
+    return DataLoader(ArrayDataset(x, np.load(folder / "y.npy", "r")), 8)
+
+
 HOLDERS = {
     **{name: SOURCES[name] for name in ("array_iter", "loader", "adapter", "prefetching", "list")},
     "samples": lambda x, y: DataLoader(SimpleDataset(list(zip(x, y))), 8),
+    "taken": lambda x, y: DataLoader(ArrayDataset(x, y).take(40), 8),
     "records": records,
+    "mapped": mapped_file,
 }
 
 
 @pytest.mark.parametrize("name", HOLDERS)
 def test_other_labels_for_the_same_rows_are_noticed(tmp_path, name):
     def job(labels):
-        more = [Path(tempfile.mkdtemp(dir=tmp_path))] * (name == "records")
+        more = [Path(tempfile.mkdtemp(dir=tmp_path))] * (name in ("records", "mapped"))
         run(tmp_path / "job", lambda x, y: HOLDERS[name](x, labels(y), *more), num_epoch=1)
 
     job(lambda y: y)

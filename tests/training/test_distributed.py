@@ -114,6 +114,16 @@ def test_a_job_of_two_workers_resumes_on_three(tmp_path):
 
 @pytest.mark.slow
 @needs_kvstore
+@pytest.mark.parametrize("job, folder", list(zip(distributed_job.MEANS, [None, "job"])))
+def test_with_the_batch_for_scope_a_mean_loss_is_over_all_workers_rows(tmp_path, job, folder):
+    # The servers would run the optimizer, as they do by default. The last step has 3 and 2 rows.
+    codes, reports = run_job(tmp_path, 2, on_servers=True, checkpoint=folder, **job)
+    assert codes == [0, 0] and reports[0]["weights"] == reports[1]["weights"]
+    distributed_job.assert_same_weights(reports[0], distributed_job.train(loss=job["loss"]))
+
+
+@pytest.mark.slow
+@needs_kvstore
 def test_an_optimizer_on_the_servers_is_refused_at_the_start(tmp_path):
     (report,) = run_job(tmp_path, 1, on_servers=True, checkpoint="job")[1]
     assert "set MXNET_UPDATE_ON_KVSTORE=0" in report["error"]

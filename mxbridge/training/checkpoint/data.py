@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import copy
 import itertools
 import random
@@ -14,13 +15,14 @@ from typing import Any, Callable, Iterator, Mapping, Sequence, Tuple
 import mxnet as mx
 import numpy as np
 from mxnet.base import _as_list
-from mxnet.gluon.data import dataset as gluon
 from mxnet.io import DataBatch, NDArrayIter, PrefetchingIter
 from mxnet.rnn import BucketSentenceIter
 
 from ...batch.arrays import DENSE, as_numpy, csr_parts, is_csr
 from ...datasets.hdf5 import HDF5Dataset
-from ...datasets.recordio import ImageRecords, RecordFile
+from ...datasets.recordio import RecordFile
+from ...fetch.datasets import Layers, Unknown, columns_of
+from ...fetch.images import encoded_images
 from ...sources.base import len_of, too_short
 from ...sources.inspection import held_by
 from ..sources import OpenSource
@@ -30,8 +32,8 @@ from ..stock import in_legacy_mode
 Generators = Tuple[Any, Any]
 _IN_MEMORY = NDArrayIter, BucketSentenceIter
 #: Datasets that run none of the user's code, and give the same samples each time.
-_STORED = (list, tuple, np.ndarray, np.memmap, *DENSE, HDF5Dataset, RecordFile, ImageRecords)
-_SAMPLES = 64
+_STORED = list, tuple, HDF5Dataset, RecordFile
+_GENERATORS = np.random.RandomState, np.random.Generator, random.Random
 
 
 def get_generators() -> Generators:
@@ -136,7 +138,7 @@ def _order_of(iterator: Any) -> dict[str, Any]:
     own, shuffles = getattr(iterator, "__dict__", {}), getattr(iterator, "shuffle", True)
     tables = _tables_of(iterator) if shuffles else []
     return {
-        "generators": {name: state for name in own if (state := _generator_state(own[name]))},
+        "generators": {n: _state_of(own[n]) for n in own if type(own[n]) in _GENERATORS},
         "indices": {n: copy.copy(own[n]) for n in own if shuffles and _is_index(iterator, n)},
         "ranks": [_row_keys(table)[0].argsort().argsort().astype("u4") for table in tables],
     }
@@ -144,7 +146,11 @@ def _order_of(iterator: Any) -> dict[str, Any]:
 
 def _set_order(iterator: Any, order: Mapping[str, Any]) -> None:
     for name, state in order["generators"].items():
-        _generator_state(getattr(iterator, name, None), state)
+        generator: Any = getattr(iterator, name, None)
+        if hasattr(generator, "bit_generator"):
+            generator.bit_generator.state = state
+        elif generator is not None:
+            generator.__setstate__(state)
     for name, index in order["indices"].items():
         setattr(iterator, name, copy.copy(index))
     for table, ranks in zip(_tables_of(iterator), order["ranks"]):
@@ -165,17 +171,8 @@ def _is_index(iterator: Any, name: str) -> bool:
     return bool(named and isinstance(value[0], Integral) and set(value) == set(range(len(value))))
 
 
-def _generator_state(value: Any, new: Any = None) -> Any:
-    """The state of a generator that an iterator owns, or None. ``new`` replaces the state."""
-    if isinstance(value, np.random.RandomState):
-        return value.set_state(new) if new else value.get_state()
-    if isinstance(value, np.random.Generator):
-        value.bit_generator.state = new or value.bit_generator.state
-        return value.bit_generator.state
-    if value.__class__ is random.Random:
-        value.setstate(new or value.getstate())
-        return value.getstate()
-    return None
+def _state_of(rng: Any) -> Any:
+    return rng.bit_generator.state if hasattr(rng, "bit_generator") else rng.__getstate__()
 
 
 @in_legacy_mode
@@ -187,8 +184,9 @@ def describe(train: OpenSource) -> dict[str, Any]:
         found["fields"] = [f"{d.name} {tuple(d.shape)}" for side in train.fields for d in side]
         found["the data's length"] = getattr(source, "num_data", None) or len_of(source)
     tables = [table for each in held_by(inner, resized=True) for table in _tables_of(each)]
-    tables += [[each, np.arange(len(each))] for each in _columns(getattr(inner, "_dataset", inner))]
     found["the data's fingerprint"] = [size for table in tables for size in _row_keys(table)[1]]
+    with contextlib.suppress(Unknown):
+        found["the data's fingerprint"].append(_digest(getattr(inner, "_dataset", inner)))
     return found
 
 
@@ -203,32 +201,22 @@ def _tables_of(iterator: Any) -> list[Sequence[Any]]:
     return [fields] if all(isinstance(each, mx.nd.NDArray) for each in fields) else []
 
 
-def _columns(data: Any) -> list[np.ndarray]:
-    """For each field of a dataset that is cheap to read, a number for each row or for a few."""
-    if type(data) in (gluon._LazyTransformDataset, gluon.SimpleDataset):
-        return _columns(data._data)
-    if type(data) is gluon.ArrayDataset or isinstance(data, gluon._DownloadedDataset):
-        fields = data._data if type(data) is gluon.ArrayDataset else [data._data, data._label]
-        return [column for field in fields for column in _columns(field)]
-    if type(data) not in _STORED or not len(data):
-        return []
-    if type(data) in (np.ndarray, *DENSE) and np.dtype(data.dtype).kind in "biuf":
-        return [_projected(data, 0)]
-    read = data._read if type(data) is ImageRecords else data.__getitem__  # Without transforms.
-    rows = np.linspace(0, len(data) - 1, min(len(data), _SAMPLES), dtype=int).tolist()
-    return list(map(np.array, zip(*(_sums(read(row)) for row in rows))))
-
-
-def _sums(sample: Any) -> list[float]:
-    """A number for each array of a sample or a batch."""
-    if isinstance(sample, (DataBatch, dict)):
-        sample = [*sample.values()] if isinstance(sample, dict) else [sample.data, sample.label]
-    if isinstance(sample, (list, tuple)):
-        return [number for field in sample for number in _sums(field)]
-    if isinstance(sample, (bytes, memoryview)):
-        return [zlib.crc32(sample)]
-    values = as_numpy(sample) if isinstance(sample, (Number, np.ndarray, *DENSE)) else np.array("")
-    return [*_projected(values.reshape(1, values.size), 0)] if values.dtype.kind in "biuf" else []
+def _digest(data: Any, most: int = 64) -> float:
+    """A number for a dataset, a sample or a batch. Of what lies on a disk, it reads a few rows."""
+    if isinstance(data, (bytes, memoryview)):
+        return zlib.crc32(data) / 2**32
+    if isinstance(data, (DataBatch, dict)):
+        data = [*data.values()] if isinstance(data, dict) else [data.data, data.label]
+    if isinstance(data, (Number, np.ndarray)) or type(data) in DENSE:
+        values = np.atleast_1d(as_numpy(data))
+        values = values[:: 1 + len(values) // most] if type(data) is np.memmap else values
+        numbers: Any = np.log1p(abs(_projected(values, 0))) if values.dtype.kind in "biuf" else []
+    elif (images := encoded_images(data := Layers(data).base)) or type(data) in _STORED:
+        read, rows = images.read if images else data.__getitem__, range(len(data))
+        numbers = [_digest(read(row), 2 + most // 8) for row in rows[:: 1 + len(rows) // most]]
+    else:
+        numbers = list(map(_digest, columns_of(data)))
+    return float(np.dot(numbers, 2 + np.sin(range(len(numbers)))) / max(1, len(numbers)))
 
 
 def _row_keys(table: Sequence[Any]) -> tuple[np.ndarray, list[float]]:

@@ -18,7 +18,7 @@ import weakref
 import zlib
 from collections import Counter, OrderedDict, defaultdict, deque
 from pathlib import Path
-from typing import IO, Any, Callable, Mapping, NamedTuple
+from typing import IO, Any, Callable, Iterator, Mapping, NamedTuple
 
 import mxnet as mx
 import numpy as np
@@ -53,8 +53,8 @@ class CheckpointFolder(contextlib.ExitStack):
     def __init__(self, path: Path) -> None:
         super().__init__()
         self.path = path
-        #: The newest checkpoint that is known to be whole.
-        self._newest: Path | None = None
+        #: The summary of the newest checkpoint that is known to be whole.
+        self._newest: dict[str, Any] = {}
 
     def open(self) -> Checkpoint | None:
         """Lock the folder, and read its newest whole checkpoint."""
@@ -64,7 +64,7 @@ class CheckpointFolder(contextlib.ExitStack):
             if isinstance(found := _read(path), Checkpoint):
                 if faults:
                     warnings.warn(f"{'; '.join(faults)}. Going on from {path.name}.", stacklevel=2)
-                self._newest = path
+                self._newest = {**found.summary, "name": path.name}
                 return found
             faults.append(f"{path} is damaged: {found}")
         if faults:
@@ -80,39 +80,38 @@ class CheckpointFolder(contextlib.ExitStack):
         number = max((number for in_series, number, _ in listing if in_series), default=0) + 1
         while os.path.lexists(path := self.path / f"checkpoint-{number:06d}"):
             number += 1
-        files = {**files, _SUMMARY: _as_json({"version": VERSION, "name": path.name, **summary})}
-        checksums = _as_json({name: zlib.crc32(content) for name, content in files.items()})
+        last = self._newest.get("name")
+        finite = path.name if summary["finite"] else self._newest.get("last finite")
+        summary = {"version": VERSION, "name": path.name, "last finite": finite, **summary}
+        files = {**files, _SUMMARY: json.dumps(summary, indent=1).encode()}
+        files[_CHECKSUMS] = json.dumps({name: zlib.crc32(files[name]) for name in files}).encode()
         try:
             unfinished.mkdir()
-            for name, content in {**files, _CHECKSUMS: checksums}.items():
+            for name, content in files.items():
                 with open(unfinished / name, "wb") as file:
                     file.write(content)
                     file.flush()
                     os.fsync(file.fileno())
-            _rename(unfinished, path)
+            _flush(unfinished)
+            os.rename(unfinished, path)
+            _flush(self.path)
         except OSError as error:
             full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
             advice = "Make room for three checkpoints there" if full else "Mend that"
-            kept = f" to go on from {self._newest.name}" if self._newest else ""
+            kept = f" to go on from {last}" if last else ""
             problem = f"{path} could not be written: {error.strerror}."
             raise OSError(error.errno, f"{problem} {advice}, and run again{kept}.") from error
         finally:
             shutil.rmtree(unfinished, ignore_errors=True)
-        needs_finite = not summary["finite"]
-        for *_, old in reversed(listing):
+        self._newest = summary
+        for *_, old in listing:
             its = _summary(old)
-            if old.is_symlink() or (its.get("name"), its.get("seed")) != (
-                old.name,
-                summary["seed"],
-            ):
-                continue
-            if old != self._newest and not (needs_finite and its.get("finite")):
+            is_own = its.get("name") == old.name and its.get("seed") == summary["seed"]
+            if is_own and old.name not in (last, finite) and not old.is_symlink():
                 with contextlib.suppress(OSError):  # What a user has put inside stays.
                     for name in _FILES:
                         (old / name).unlink(missing_ok=True)
                     old.rmdir()
-            needs_finite &= not its.get("finite")
-        self._newest = path
 
     def listing(self) -> list[tuple[bool, int, Path]]:
         """In rising priority: whether a checkpoint has its original name, its number, its path."""
@@ -143,7 +142,7 @@ class CheckpointFolder(contextlib.ExitStack):
             shutil.rmtree(unfinished, ignore_errors=True)
             (unfinished / "a").mkdir(parents=True)
             step = "renaming a folder"
-            _rename(unfinished / "a", unfinished / "b")
+            os.rename(unfinished / "a", unfinished / "b")
             shutil.rmtree(unfinished)
         except BlockingIOError:
             holder = (self.path / _LOCK).read_text()
@@ -182,44 +181,34 @@ def _read(path: Path) -> Checkpoint | str:
     return f"{changed[0]} is not as it was written" if changed else Checkpoint(path, summary, files)
 
 
-def _as_json(value: Mapping[str, object]) -> bytes:
-    return (json.dumps(value, indent=1) + "\n").encode()
-
-
-def _rename(old: Path, new: Path) -> None:
-    """The folder's entries reach the disk before its new name, where folders can be flushed."""
-    for folder in old, new.parent:
-        descriptor = os.open(folder, os.O_RDONLY)
-        with contextlib.suppress(OSError):
-            os.fsync(descriptor)
-        os.close(descriptor)
-        if folder is old:
-            os.rename(old, new)
+def _flush(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    with contextlib.suppress(OSError):  # Some file systems can't flush a folder.
+        os.fsync(descriptor)
+    os.close(descriptor)
 
 
 def is_plain(value: Any) -> bool:
     """Whether :func:`loads` reads the value: a number, text, an array, or a container of those."""
-    if type(value) in _MAPPINGS:
-        factory = getattr(value, "default_factory", None)
-        return factory in (None, *_BUILT_IN.values()) and all(map(is_plain, value.items()))
-    if type(value) in _SEQUENCES:
-        return all(map(is_plain, value))
-    if type(value) is np.ndarray or isinstance(value, np.generic):
-        return value.dtype.kind in "biufcSU"
-    return type(value) in (*_SCALARS, *_ARRAYS.values())
+    return all(
+        item.dtype.kind in "biufcSU"
+        if type(item) is np.ndarray or isinstance(item, np.generic)
+        else type(item) in (*_SCALARS, *_ARRAYS.values()) or id(item) in map(id, _BUILT_IN.values())
+        for item in _leaves(value)
+    )
 
 
 def mapped(value: Any, function: Callable[[Any], Any], kind: type = NDArray) -> Any:
     """A copy of the containers, in which the function has replaced each item of that kind."""
+    return copy.deepcopy(value, {id(a): function(a) for a in _leaves(value) if isinstance(a, kind)})
+
+
+def _leaves(value: Any) -> Iterator[Any]:
     if type(value) in _MAPPINGS:
-        (found := copy.copy(value)).clear()
-        for key, item in value.items():
-            found[mapped(key, function, kind)] = mapped(item, function, kind)
-        return found
-    if type(value) in _SEQUENCES:
-        items = [mapped(item, function, kind) for item in value]
-        return deque(items, value.maxlen) if type(value) is deque else type(value)(items)
-    return function(value) if isinstance(value, kind) else value
+        value = [*value, *value.values(), getattr(value, "default_factory", None)]
+    if type(value) not in _SEQUENCES:
+        return iter([value])
+    return (leaf for item in value for leaf in _leaves(item))
 
 
 def loads(content: bytes, device: mx.Context) -> Any:

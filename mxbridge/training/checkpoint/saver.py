@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import logging
 import math
 import os
 import pickle
 import re
 import warnings
-import weakref
 from pathlib import Path
 from typing import Any, Callable, Iterator, Mapping
 
@@ -22,6 +22,7 @@ from mxnet.base import _as_list
 from mxnet.io import DataBatch
 
 from ...checks import whole
+from ...sources.inspection import notes_on
 from ..sources import OpenSource
 from ..state import DefaultScope, ModuleState
 from ..stock import in_legacy_mode
@@ -31,11 +32,10 @@ from .folder import WORKERS, Checkpoint, CheckpointFolder, is_plain, loads
 from .model import DEVICES
 from .workers import Sigterm, workers_of
 
+_log = logging.getLogger("mxbridge").info
 #: The moments at which MXNet's generator is seeded. The numbers go into the seeds.
 _RESET, _READ, _CALLBACKS = range(3)
 _MAY_CHANGE = DEVICES, "update_on_kvstore", "memory_limit", "micro_batch", "recompute", "num_epoch"
-#: For each module: the seed and the step at which its last ``fit`` ended, and whether it trained.
-_LEFT_AT: weakref.WeakKeyDictionary[object, tuple[int, int, bool]] = weakref.WeakKeyDictionary()
 #: Holds the launcher's subfolders, while no ``fit`` is running.
 _FOLDERS: list[Iterator[Path]] = []
 
@@ -75,7 +75,9 @@ class Saver(contextlib.ExitStack):
     def __init__(self, module: Any, train: OpenSource, metric: Any, path: Path, every: Any) -> None:
         super().__init__()
         self._state = state = ModuleState(module)
-        self._train, self._metric, self._every, self._log = train, metric, every, module.logger.info
+        self._train, self._metric, self._every = train, metric, every
+        #: ``"left at"`` has the seed and step at which ``fit`` last ended, and whether it trained.
+        self._notes = notes_on(module)
         self._workers, self._sigterm = workers_of(state), Sigterm()
         self._folder, self._order = CheckpointFolder(path), data.DataOrder(train)
         self._settings, self._data = model.settings_of(state), data.describe(train)
@@ -113,14 +115,14 @@ class Saver(contextlib.ExitStack):
     def start_pass(self) -> tuple[int, DataBatch | None, Iterator[DataBatch]]:
         """The number of the next batch to train, that batch, and the batches after it."""
         own, self._resumed = self._resumed, None
-        _LEFT_AT.pop(self._state.module, None)
+        self._notes.pop("left at", None)
         place = own and (own["order"]["adapter"], own["order"]["passed"], self._batch)
         batches = self._order.rest_of_pass(*place or ())
         if batches is None and self.resumes_in_validation:
             batches = iter(())
         if own and not all(self._workers.each(lambda: batches is not None)):
             if self._batch:
-                self._log("Epoch[%d] The data has another order, so the pass restarts", self._epoch)
+                _log("Epoch[%d] The data has another order, so the pass restarts", self._epoch)
             next(batches or iter(()), None)
             self._batch = 0
             self._start_epoch(reset=True)
@@ -168,7 +170,7 @@ class Saver(contextlib.ExitStack):
         self._start_epoch(reset=True)
         self._stopping = any(self._workers.each(lambda: self._sigterm.pending))
         self._save("epoch")
-        _LEFT_AT[self._state.module] = self._seed, self._steps, True
+        self._notes["left at"] = self._seed, self._steps, True
 
     def _start_epoch(self, reset: bool) -> None:
         self._seed_mxnet(_RESET)
@@ -227,14 +229,9 @@ class Saver(contextlib.ExitStack):
 
         def write() -> bool:
             files, finite = model.shared_files(self._state)
-            summary = {"epoch": self._epoch, "batch": self._batch, "steps": self._steps}
-            rest = {
-                "after": after,
-                "finite": finite,
-                "seed": self._seed,
-                "settings": self._settings,
-            }
-            self._folder.add({**summary, **rest}, {**files, WORKERS: pickle.dumps(states, 4)})
+            summary: Any = {"epoch": self._epoch, "batch": self._batch, "steps": self._steps}
+            summary.update(after=after, finite=finite, seed=self._seed, settings=self._settings)
+            self._folder.add(summary, {**files, WORKERS: pickle.dumps(states, 4)})
             return finite
 
         order = self._order.state(self._batch)
@@ -254,7 +251,7 @@ class Saver(contextlib.ExitStack):
         self._diverged = not finite
 
     def _resume(self, saved: Checkpoint, num_epoch: int) -> None:
-        summary, module, read = saved.summary, self._state.module, in_legacy_mode(loads)
+        summary, read = saved.summary, in_legacy_mode(loads)
         states = read(saved.files[WORKERS], self._state.device)
         own = states[self._workers.rank % len(states)]
         is_old = summary["version"] == 1
@@ -270,19 +267,19 @@ class Saver(contextlib.ExitStack):
         self._note_finite(summary.get("finite", True))
 
         # Between two calls of fit, the module may have been given a new learning rate.
-        if _LEFT_AT.get(module) == (self._seed, self._steps, True):
+        if self._notes.get("left at") == (self._seed, self._steps, True):
             return
-        if _LEFT_AT.get(module) != (self._seed, self._steps, False):
+        if self._notes.get("left at") != (self._seed, self._steps, False):
             model.restore(self._state, saved, own["model"])
         self._order.go_to_start(lambda back: self._seed_mxnet(_RESET, back))
         if (self._epoch, self._batch) == (num_epoch, 0):
-            _LEFT_AT[module] = self._seed, self._steps, False
+            self._notes["left at"] = self._seed, self._steps, False
         if self._epoch >= num_epoch:
-            self._log("%s has %d epochs already", saved.path, self._epoch)
+            _log("%s has %d epochs already", saved.path, self._epoch)
             return
-        self._log("Epoch[%d] Batch [%d] Resuming from %s", self._epoch, self._batch, saved.path)
+        _log("Epoch[%d] Batch [%d] Resuming from %s", self._epoch, self._batch, saved.path)
         for change in changes.values():
-            self._log("Changed since the checkpoint: %s", change)
+            _log("Changed since the checkpoint: %s", change)
         self._resumed = own
 
     def _changes(self, summary: Any, own: Mapping[str, Any], workers: int) -> dict[str, str]:
@@ -291,6 +288,8 @@ class Saver(contextlib.ExitStack):
         found, allowed = _differences(here, saved), set(_MAY_CHANGE)
         if here["num_epoch"] != saved.get("num_epoch"):
             allowed.update(key for key in found if "lr_scheduler" in key)
+        if summary["version"] == 1:
+            allowed.add("batch_norm")
         if DEVICES in found and 1 in (here[DEVICES], saved[DEVICES]):
             allowed.add("loss_scope")  # On one device, both scopes take the same step.
         faults = [text for key, text in found.items() if key not in allowed]
@@ -342,6 +341,9 @@ def _migrated(summary: Any, own: dict[str, Any], state: ModuleState) -> dict[str
             "another step. Pass loss_scope='batch' if every loss is a mean, by "
             "normalization='batch' or by mean, and otherwise pass loss_scope='device'."
         )
+    limited = any(state.settings()[name] for name in ("micro_batch", "memory_limit"))
+    if limited and any(op.startswith("BatchNorm(") for op in settings["operators"]):
+        settings["batch_norm"] = "slice"  # Format 1 was saved when there was no other way.
     own["order"]["starts"] = [{**e, "orders": [], "reset": n > 0} for n, e in enumerate(epochs)]
     own["order"]["passed"] = summary["restart"]
     del own["model"]["slices"]

@@ -7,7 +7,6 @@ import os
 import pickle
 import signal
 import threading
-import weakref
 from typing import Any, Callable, NamedTuple, TypeVar
 
 import mxnet as mx
@@ -15,14 +14,13 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from ...fetch import stock_pool
+from ...sources.inspection import notes_on
 from ..state import ModuleState
 from ..stock import in_legacy_mode
 
 Result = TypeVar("Result")
 #: Bytes in each round of a message.
 _BLOCK = 1 << 17
-#: The keys that each kvstore has been given. It takes each only once.
-_KEYS: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
 
 class JobWorkers(NamedTuple):
@@ -92,12 +90,10 @@ def workers_of(model: ModuleState) -> JobWorkers:
             "compression keeps back. Use 'dist_sync' without compression_params, and set "
             "MXNET_UPDATE_ON_KVSTORE=0 in every worker's environment."
         )
-    known = _KEYS.setdefault(kvstore, set())
 
     def add_up(key: str, array: NDArray) -> NDArray:
-        if key not in known:
-            known.add(key)
-            kvstore.init(key, array)
+        if key not in notes_on(kvstore):  # A kvstore takes each key only once.
+            notes_on(kvstore)[key] = kvstore.init(key, array)
         kvstore.push(key, [array])
         kvstore.pull(key, out=array)
         return array
