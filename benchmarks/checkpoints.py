@@ -1,11 +1,10 @@
-"""What ``fit(checkpoint=...)`` adds to a step between checkpoints, and the time of one save.
+"""What ``fit(checkpoint=...)`` adds to a step between checkpoints, and the CPU time of one save.
 
 python benchmarks/checkpoints.py [folder on the disk to measure]
 """
 
 from __future__ import annotations
 
-import os
 import statistics
 import sys
 import tempfile
@@ -19,7 +18,7 @@ import mxbridge
 # isort: split
 import mxnet as mx
 
-ROUNDS, STEPS, ROWS, FEATURES = 5, 200, 64, 256
+ROUNDS, STEPS, ROWS, FEATURES = 5, 100, 64, 256
 MODELS = {"2 layers of 128": (2, 128), "4 layers of 512": (4, 512), "4 layers of 1,024": (4, 1024)}
 
 
@@ -31,7 +30,7 @@ def network(layers, width):
 
 
 class Idle(mxbridge.Module):
-    """Skips its steps. What checkpoints add is far less than real steps vary from run to run."""
+    """Skips its steps, which vary by more than checkpoints add to them."""
 
     def forward_backward(self, data_batch):
         pass
@@ -44,39 +43,30 @@ class Idle(mxbridge.Module):
 
 
 def seconds_per_step(kind, symbol, steps, **options):
-    """From the first batch's end to the last one's, which leaves out the save at an epoch's end."""
+    """CPU time from the first batch's end to the last one's, so without the epoch's own save."""
     x = np.random.RandomState(0).randn(ROWS, FEATURES).astype("float32")
     times = []
 
     def note(param):
         if param.nbatch in (0, steps):
             mx.nd.waitall()
-            times.append(time.perf_counter())
+            times.append(time.process_time())
 
     data = [(mx.nd.array(x), mx.nd.array(x[:, :10].argmax(axis=1)))] * (steps + 1)
     kind(symbol).fit(data, optimizer="adam", num_epoch=1, batch_end_callback=note, **options)
     return (times[1] - times[0]) / steps
 
 
-def plain_write(folder, content):
-    start = time.perf_counter()
-    with open(Path(folder, "plain"), "wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    return time.perf_counter() - start
-
-
 def one_round(symbol, disk):
     with tempfile.TemporaryDirectory(dir=disk) as folder:
         idle, saving = Path(folder, "idle"), Path(folder, "saving")
         step = seconds_per_step(mxbridge.Module, symbol, STEPS // 4)
-        added = seconds_per_step(Idle, symbol, 10 * STEPS, checkpoint=idle)
-        added -= seconds_per_step(Idle, symbol, 10 * STEPS)
+        added = seconds_per_step(Idle, symbol, STEPS, checkpoint=idle)
+        added -= seconds_per_step(Idle, symbol, STEPS)
         save = seconds_per_step(mxbridge.Module, symbol, 4, checkpoint=saving, checkpoint_every=1)
-        content = b"".join(map(Path.read_bytes, max(saving.glob("checkpoint-*")).iterdir()))
-        save, written = save - step, plain_write(folder, content)
-        return step, added, added / step, len(content), save, save / step, save / written
+        size = sum(path.stat().st_size for path in max(saving.glob("checkpoint-*")).iterdir())
+        save -= step + added
+        return step, added, added / step, size, save, save / step
 
 
 def main(disk=None):
@@ -88,20 +78,18 @@ def main(disk=None):
             "Added between checkpoints",
             "Checkpoint",
             "One save",
-            "Against a plain write and flush",
         ]
     ]
     for name, sizes in MODELS.items():
         rounds = [one_round(network(*sizes), disk) for _ in range(ROUNDS)]
-        step, added, share, size, save, steps, ratio = map(statistics.median, zip(*rounds))
+        step, added, share, size, save, steps = map(statistics.median, zip(*rounds))
         rows.append(
             [
                 name,
                 f"{step * 1e3:.1f} ms",
-                f"{added * 1e6:.0f} µs ({share:.2%})",
+                f"{added * 1e3:.1f} ms ({share:.0%})",
                 f"{size / 2**20:.1f} MiB",
                 f"{save * 1e3:.0f} ms ({steps:.1f} steps)",
-                f"{ratio:.1f}x",
             ]
         )
     for row in rows:

@@ -89,7 +89,8 @@ def test_a_killed_job_resumes_to_the_same_bits(tmp_path):
 
 def test_the_manuals_example_learns(tmp_path):
     page = (Path(__file__).parents[2] / "docs" / "distributed.rst").read_text()
-    (block,) = re.findall(r"^\.\. code-block:: python3\n((?:\n| +.*\n)+)", page, re.MULTILINE)
-    check = "assert module.score(mx.io.NDArrayIter(x, y, 16), 'acc')[0][1] > 0.9\n"
+    first, block = re.findall(r"^\.\. code-block:: python3?\n((?:\n| +.*\n)+)", page, re.MULTILINE)
+    block = first.partition("    kvstore = ")[0] + block
+    check = "assert module.score(mx.io.NDArrayIter(*dataset[:], 16), 'acc')[0][1] > 0.9\n"
     (tmp_path / "train.py").write_text(textwrap.dedent(block) + check)
     assert launch(tmp_path, "train.py") == [0, 0]
