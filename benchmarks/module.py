@@ -1,4 +1,4 @@
-"""mxbridge.Module beside stock Module: its speed, and two-pass losses in slices.
+"""mxbridge.Module beside stock Module, without a limit.
 
 python benchmarks/module.py
 """
@@ -6,22 +6,15 @@ python benchmarks/module.py
 from __future__ import annotations
 
 import itertools
-import sys
-import time
-from pathlib import Path
 from typing import Callable
 
-import numpy as np
-from memory import DEVICE, peak, profiling
+from memory import DEVICE
 from timing import race, speedup
 
 import mxbridge
 
 # isort: split
 import mxnet as mx
-
-sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
-from detector import BATCH_SIZE, LIMIT, detector, squares
 
 S = mx.sym
 KINDS = {"stock": mx.mod.Module, "ours": mxbridge.Module}
@@ -67,36 +60,6 @@ def speed_share(widths: range, ctx: list[mx.Context]) -> float:
     return speedup(seconds, "ours", "stock")
 
 
-def contrastive() -> mx.sym.Symbol:
-    """Each image must pick its partner out of the batch."""
-    features = detector().get_internals()["c5_output"]
-    codes = S.L2Normalization(S.FullyConnected(S.relu(features), num_hidden=8, name="codes"))
-    likeness = S.dot(codes, codes, transpose_b=True) * 5
-    return S.SoftmaxOutput(likeness, S.var("label"), normalization="batch")
-
-
-def two_passes(name: str, symbol: mx.sym.Symbol, batch: mx.io.DataBatch) -> str:
-    def made(side: str) -> mx.mod.Module:
-        return ready(
-            KINDS[side], symbol, batch, **{"memory_limit": LIMIT} if side == "ours" else {}
-        )
-
-    start = time.perf_counter()
-    modules = {"ours": made("ours")}
-    modules["ours"].forward(batch)
-    planning, modules["stock"] = time.perf_counter() - start, made("stock")
-    jobs = {side: steps(module, [batch]) for side, module in modules.items()}
-    for job in jobs.values():
-        job()
-    ours, stock = (module.get_params()[0] for module in modules.values())
-    gap = max((ours[key] - stock[key]).abs().max().asscalar() for key in stock)
-    slower = 1 / speedup(race(jobs, 15), "ours", "stock")
-    del modules, jobs
-    most, least = (peak(lambda: steps(made(side), [batch] * 2)) for side in KINDS)  # noqa: B023
-    memory = f"{most:9.0f} {least:8.1f} {most / least:11.1f}"
-    return f"{name:12} {memory} {slower:10.2f} {gap:10.0e} {planning:8.1f}"
-
-
 def main() -> None:
     two = [mx.cpu(0), mx.cpu(1)]
     for title, widths, ctx in [
@@ -105,20 +68,6 @@ def main() -> None:
         ("Ten shapes in turn", range(3, 13), [DEVICE]),
     ]:
         print(f"{title}: {speed_share(widths, ctx):.2f} of stock's speed")
-
-    images, boxes = map(mx.nd.array, squares(BATCH_SIZE))
-    partners = mx.nd.array(np.arange(BATCH_SIZE) ^ 1)
-    rule = " ".join("=" * width for width in (12, 9, 8, 11, 10, 10, 8))
-    print(
-        rule,
-        "Network      Stock MiB Ours MiB Less memory Time ratio Weight gap Trials s",
-        rule,
-        sep="\n",
-    )
-    with profiling():
-        print(two_passes("Detector", detector(), mx.io.DataBatch([images], [boxes])))
-        print(two_passes("Contrastive", contrastive(), mx.io.DataBatch([images], [partners])))
-    print(rule)
 
 
 if __name__ == "__main__":

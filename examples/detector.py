@@ -3,7 +3,7 @@
     python examples/detector.py
 
 Both of its losses divide by a count over the whole batch, so slices can't simply be added up.
-mxbridge runs the convolutions in slices, twice, and the losses once on all the rows.
+mxbridge takes the counts first, and matches the anchors in a stage of its own, on all the rows.
 """
 
 from __future__ import annotations
