@@ -48,7 +48,9 @@ def pictures(rows: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def sentences(rows: int) -> tuple[np.ndarray, np.ndarray]:
-    words = RANDOM.randint(1, 32000, (rows, 21)) * (np.arange(21) < RANDOM.randint(5, 22, (rows, 1)))
+    words = RANDOM.randint(1, 32000, (rows, 21)) * (
+        np.arange(21) < RANDOM.randint(5, 22, (rows, 1))
+    )
     return words[:, :-1], words[:, 1:]
 
 
