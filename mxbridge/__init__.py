@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from .datasets.recordio import ImageRecords as ImageRecords
     from .datasets.recordio import RecordFile as RecordFile
     from .datasets.recordio import RecordWriter as RecordWriter
-    from .fetch.random_crop import RandomCrop as RandomCrop
+    from .fetch.transforms import RandomCrop as RandomCrop
     from .memory.plan import plan_memory as plan_memory
     from .samplers import BucketSampler as BucketSampler
     from .samplers import EpochSampler as EpochSampler
@@ -42,7 +42,7 @@ _HOMES = {
     "HDF5Dataset": "datasets.hdf5",
     "MicroBatcher": "training.micro_batcher",
     "Module": "training.module",
-    "RandomCrop": "fetch.random_crop",
+    "RandomCrop": "fetch.transforms",
     "merge": "sources.merged",
     "plan_memory": "memory.plan",
     "recompute": "slicing.recompute",

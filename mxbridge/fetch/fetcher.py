@@ -13,15 +13,15 @@ from mxnet.gluon.data.dataset import _TransformFirstClosure
 
 from ..batch import arrays
 from ..batch.record import Batch, unpack
+from . import datasets
 from .collate import SampleError, collate, each, faster
-from .datasets import Layers, Unknown, batch_reader, by_position, columns_of
-from .images import EncodedImages, encoded_images
+from .datasets import EncodedImages, Layers, Unknown
 from .transforms import Chain, Transforms, to_gluon
 
 
 class Fetcher:
     def __init__(self, dataset: Any, batchify_fn: Any) -> None:
-        self._dataset = by_position(dataset)
+        self._dataset = datasets.by_position(dataset)
         #: Fields are the samples stacked along axis 0, in new arrays.
         self.stacks = batchify_fn in (default_batchify_fn, default_mp_batchify_fn)
         ours = collate if self.stacks else faster(batchify_fn)
@@ -41,27 +41,25 @@ class Fetcher:
                 return unpack(self._whole(rows), len(rows), self._owned)
             samples = each(self._dataset.__getitem__, indices)
             return unpack(self._batchify(samples), len(samples), self._owned)
-        except SampleError as failed:
-            message = f"{failed.__cause__}\n{loading(indices, *failed.args)}"
-            raise blame(type(failed.__cause__), message) from failed.__cause__
         except Exception as error:
-            raise blame(type(error), f"{error}\n{loading(indices)}") from error
+            cause, at = (error.__cause__, error.args) if type(error) is SampleError else (error, ())
+            raise blame(type(cause), f"{cause}\n{loading(indices, *at)}") from cause
 
     def _plan(self, layers: Layers) -> list[str]:
         """Choose how whole batches are made, and say how. Raise ``Unknown`` if they can't be."""
         base, transforms = layers.base, layers.transforms
-        if (encoded := encoded_images(base)) is not None:
+        if (encoded := datasets.encoded_images(base)) is not None:
             return self._plan_images(encoded, [*encoded.transforms, *transforms])
         if not self.stacks:
             raise Unknown("the loader has a batchify_fn of its own")
-        holders = [type(column) for column in columns_of(base)]
+        holders = [type(column) for column in datasets.columns_of(base)]
         # A list's items are the dataset's own, so that none is refilled for the next sample.
         if transforms and holders[:1] == [list]:
             chain = _chain(transforms, one_shape=False, lone=False, allow_own=len(transforms) == 1)
             get = base.__getitem__
             self._whole = lambda rows: _in_groups(chain, [each(get, rows.tolist())], len(rows))
             return ["samples are read one by one", *chain.how]
-        read, lone = batch_reader(base), len(holders) == 1
+        read, lone = datasets.batch_reader(base), len(holders) == 1
         how = f"batches come from {type(base).__name__}{'' if holders else '.__getbatch__'}"
         quick = bool(holders) and np.memmap not in holders
         if not transforms:

@@ -79,24 +79,24 @@ def in_threads(loader: DataLoader, fetcher: Fetcher, order: Iterator[Any]) -> It
             # Ctrl-C in the result's own get() can leave a lock held, and stop the pool for good.
             answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
             pool.apply_async(fetch, (indices,), {}, answers.put, answers.put)
-            pending.append((indices, answers))
+            pending.append((answers, indices))
         if not pending:
             return
-        indices, answers = pending.popleft()
-        try:
-            answer = answers.get(timeout=min(loader._timeout, threading.TIMEOUT_MAX))
-        except queue.Empty:
-            raise timed_out(loader._timeout, indices) from None
-        if isinstance(answer, BaseException):
-            raise answer
-        yield answer
+        yield next_answer(*pending.popleft(), loader._timeout)
 
 
-def timed_out(seconds: float, indices: Any) -> TimeoutError:
-    return TimeoutError(
-        f"a worker gave no batch within {seconds} s. If loading is that slow, raise the loader's "
-        f"timeout. {loading(indices)}"
-    )
+def next_answer(answers: queue.SimpleQueue[Any], indices: Any, timeout: float) -> Any:
+    """Wait for the batch of these indices, and raise any error that comes in its place."""
+    try:
+        answer = answers.get(timeout=min(timeout, threading.TIMEOUT_MAX))
+    except queue.Empty:
+        raise TimeoutError(
+            f"a worker gave no batch within {timeout} s. If loading is that slow, raise the "
+            f"loader's timeout. {loading(indices)}"
+        ) from None
+    if isinstance(answer, BaseException):
+        raise answer
+    return answer
 
 
 def _finish(begun: Any) -> Iterator[Any]:

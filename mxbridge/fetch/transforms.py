@@ -1,4 +1,4 @@
-"""Runs Gluon's vision transforms faster, to the same bits.
+"""Runs Gluon's vision transforms faster, to the same bits, and adds the padded crop.
 
 Each image goes through the steps in Gluon's order, so the random draws are Gluon's. The steps that
 end a chain, such as ToTensor, run once for the batch. Between steps, an image is a NumPy array or
@@ -8,6 +8,7 @@ an NDArray, whichever the last step gave.
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
 import os
 import random
@@ -21,9 +22,10 @@ from mxnet.gluon import nn
 from mxnet.gluon.data.vision import transforms as stock
 
 from ..batch import arrays, host
+from ..batch.casting import to_ndarray
 from ..batch.prepared import PreparedCall
+from ..checks import whole
 from .collate import as_input, collate, each
-from .random_crop import Window, window_of
 
 Step = Callable[[Any], Any]
 Steps = Sequence[Any]
@@ -34,13 +36,48 @@ _CONTAINERS = (stock.Compose, nn.Sequential, nn.HybridSequential)
 _POINTWISE = (stock.Cast, stock.ToTensor, stock.Normalize)
 _FIXED = (*_POINTWISE, stock.Resize, stock.CropResize)
 _CROPS = (stock.CenterCrop, stock.RandomResizedCrop)
+_GLUONCV_CROP = "gluoncv.data.transforms.block.RandomCrop"
 _FLIPS = {stock.RandomFlipLeftRight: np.s_[:, ::-1], stock.RandomFlipTopBottom: np.s_[::-1]}
-_COLOUR_ONLY = (stock.RandomHue, stock.RandomColorJitter, stock.RandomLighting)
-_JITTERS = (stock.RandomBrightness, stock.RandomContrast, stock.RandomSaturation, *_COLOUR_ONLY)
+_TONES = (stock.RandomBrightness, stock.RandomContrast, stock.RandomSaturation, stock.RandomHue)
+_JITTERS = (*_TONES, stock.RandomColorJitter, stock.RandomLighting)
 #: What follows the height and the width in an image's shape.
 _CHANNELS = (1,), (3,)
 # Images are worked on in groups of about this size, so that each pass finds them in the cache.
 _GROUP_BYTES, _GROUP_IMAGES = 640 << 10, 128
+
+
+class RandomCrop(mx.gluon.Block):
+    """A Gluon transform that pads an image with zeros, and then crops it at a random position.
+
+    It takes an image of shape (height, width, channels), so it goes before ``ToTensor``. Like
+    Gluon's own crops, it draws from Python's ``random``.
+
+    :param size: The crop's side, or its ``(width, height)``.
+    :param pad: The number of pixels added on each of the four sides.
+    """
+
+    def __init__(self, size: int | tuple[int, int], pad: int = 0) -> None:
+        super().__init__()
+        sides = tuple(size) if isinstance(size, (tuple, list)) else (size, size)
+        if len(sides) != 2:
+            raise ValueError(f"size must be an integer or (width, height), but is {size!r}.")
+        self._size, self._pad = [whole("size", side, 1) for side in sides], whole("pad", pad, 0)
+
+    def forward(self, x: mx.nd.NDArray) -> mx.nd.NDArray:
+        return as_input(self._crop(x))
+
+    def _crop(self, image: Any) -> np.ndarray:
+        (width, height), pad, shape = self._size, self._pad, image.shape
+        if len(shape) != 3 or shape[0] + 2 * pad < height or shape[1] + 2 * pad < width:
+            raise ValueError(
+                f"RandomCrop can't cut {width} x {height} pixels from an image of shape {shape} "
+                f"with pad={pad}. It takes (height, width, channels), so put it before ToTensor. "
+                "For images that are too small, put a Resize before it or raise pad."
+            )
+        padded = _padded(image, pad, image.dtype)
+        left = int(random.random() * (padded.shape[1] - width + 1))
+        top = int(random.random() * (padded.shape[0] - height + 1))
+        return padded[top : top + height, left : left + width]
 
 
 class Chain:
@@ -62,22 +99,18 @@ class Chain:
         self.how = [f"{', '.join(map(_name, group))} {how}" for how, group in groups if group]
 
         # MXNet's draws can be made for many images at once if no other step draws between them.
-        drawing = [s for s in per_sample if type(s) not in (*_FIXED, *_CROPS) and not window_of(s)]
+        drawing = [s for s in per_sample if type(s) not in (*_FIXED, *_CROPS) and not _cropper(s)]
         earlier, last = _split_off(self._steps, (*_FLIPS, *_JITTERS))
         only_flips = not self.foreign and all(type(step) in _FLIPS for step in drawing)
         self._flips = len(drawing) if only_flips else 0
         self._jitters = last if drawing == [*last] and not (only_flips or self.foreign) else []
         self._steps = earlier if self._jitters else self._steps if per_sample else []
-        self._pad: Step = _on_host
-        if one_shape and per_sample and not reasons[0] and (window := window_of(per_sample[0])):
-            rest = [step for step in self._steps if step is not to_gluon][1:]
-            self._pad, self._steps = window.padded, [window, *rest]
 
     def on_stacked(self, samples: Any) -> Any:
         """The batch from an array in which the samples are stacked."""
         if not self._steps and not self._jitters:
             return self._finish(samples)
-        return self.on_groups([self._pad(_on_host(samples))], len(samples))
+        return self.on_groups([_on_host(samples)], len(samples))
 
     def on_groups(self, groups: Iterable[Any], count: int) -> Any:
         """The batch from ``count`` samples. Each group is finished while the next is decoded."""
@@ -146,9 +179,9 @@ def _name(step: Step) -> str:
 def _why_foreign(step: Any) -> str | None:
     """Why a step can only be called as it is; None if we know what it does."""
     kind = type(step)
-    if step is to_gluon or isinstance(step, Window):
+    if step is to_gluon:
         return None
-    if kind not in _CONTAINERS and kind.__module__ != stock.__name__ and not window_of(step):
+    if kind not in _CONTAINERS and kind.__module__ != stock.__name__ and not _cropper(step):
         return f"the transform {_name(step)} is not one of Gluon's"
     if _has_hooks(step):
         return f"the transform {_name(step)} has hooks"
@@ -172,13 +205,7 @@ def _compile(steps: Steps, followed: bool = False, coins: Iterator[int] | None =
             functions += [_copy] if followed or number < len(runs) else []
         else:
             functions += [_faster(step, coins) for step in run if step is not to_gluon]
-
-    def transform(image: Any) -> Any:
-        for function in functions:
-            image = function(image)
-        return image
-
-    return transform
+    return lambda image: functools.reduce(lambda x, function: function(x), functions, image)
 
 
 def _faster(step: Any, coins: Iterator[int] | None = None) -> Step:
@@ -192,12 +219,36 @@ def _faster(step: Any, coins: Iterator[int] | None = None) -> Step:
         return functools.partial(_flip, step, coins)
     if kind in _JITTERS:
         return functools.partial(_operate, step)
-    if (window := window_of(step)) or isinstance(step, Window):
-        return window.crop if window else step
     if kind.__name__ == "RandomApply":
         inner = _compile([*_flatten([step.transforms])])
         return lambda image: image if step.p < random.random() else inner(image)
-    return lambda image: step(as_input(image))
+    return _cropper(step) or (lambda image: step(as_input(image)))
+
+
+def _cropper(step: Any) -> Step | None:
+    """Our ``RandomCrop`` or GluonCV's, in NumPy; None for any other step."""
+    if f"{type(step).__module__}.{type(step).__name__}" == _GLUONCV_CROP:
+        pad = np.ravel(step.pad or 0)[0].item()
+        even = not step.pad or step.pad == ((pad, pad), (pad, pad), (0, 0))
+        return functools.partial(_crop_as_gluoncv, step, pad) if even else None
+    return step._crop if type(step) is RandomCrop else None
+
+
+def _crop_as_gluoncv(step: Any, pad: int, image: Any) -> Any:
+    (width, height), shape = step._args[0], image.shape
+    if len(shape) != 3 or shape[0] + 2 * pad < height or shape[1] + 2 * pad < width:
+        return step(as_input(image))  # It resizes the image, or raises.
+    padded = _padded(image, pad, np.float32 if step.pad else image.dtype)
+    left = random.randint(0, padded.shape[1] - width)
+    top = random.randint(0, padded.shape[0] - height)
+    return padded[top : top + height, left : left + width]
+
+
+def _padded(image: Any, pad: int, dtype: Any) -> np.ndarray:
+    height, width, channels = image.shape
+    padded = np.zeros((height + 2 * pad, width + 2 * pad, channels), dtype)
+    padded[pad : pad + height, pad : pad + width] = arrays.as_numpy(image)
+    return padded
 
 
 def _copy(image: Any) -> Any:
@@ -240,60 +291,38 @@ def _operator(step: Any) -> tuple[str, tuple[float, ...]]:
 
 
 def _operate(step: Step, image: Any) -> mx.nd.NDArray:
-    name, arguments = _operator(step)
-    image = arrays.as_legacy(as_input(image))
-    out = image.copy() if _leaves_gaps(step, image.shape) else None
-    return getattr(mx.nd.image, name)(image, *arguments, out=out)
-
-
-def _leaves_gaps(step: Any, shape: tuple[int, ...]) -> bool:
-    """Whether the operator may skip pixels that it wouldn't change, even in a new array."""
-    if type(step) in _FLIPS:
-        return shape[2:] in _CHANNELS and bool(shape[type(step) is stock.RandomFlipLeftRight] % 2)
-    idle = type(step) is stock.RandomColorJitter and not any(step._args)
-    return idle or (shape[2:] == (1,) and type(step) in _COLOUR_ONLY)
+    """In place on a copy, since some operators leave out the pixels that they wouldn't change."""
+    (name, arguments), image = _operator(step), to_ndarray(0, image, None, False)[0]
+    return getattr(mx.nd.image, name)(image, *arguments, out=image)
 
 
 def _jitter(steps: Steps, images: list[Any], start: int) -> list[Any]:
-    """Flips and jitters for a group of images, through one graph for many where they suit."""
+    """Flips and jitters for a group of images, through prepared calls if they have one shape."""
     images, shape, dtype = _form(images, start)
-    suit = shape[2:] in _CHANNELS and not any(_leaves_gaps(step, shape) for step in steps)
-    most = min(_GROUP_BYTES // max(1, images[0].nbytes), _GROUP_IMAGES) if suit else 0
-    if min(most, len(images)) < 2:
+    if shape[2:] not in _CHANNELS or dtype not in host.TYPE_CODES or len(images) < 2:
         return each(_compile(steps), images, start)
-    calls, thread = tuple(map(_operator, steps)), (os.getpid(), threading.get_ident())
+    rows = max(1, min(_GROUP_BYTES // max(1, images[0].nbytes), _GROUP_IMAGES))
+    thread, operators = (os.getpid(), threading.get_ident()), tuple(map(_operator, steps))
+    buffer, calls = _prepared(thread, operators, (rows, *shape), dtype)
     results: list[np.ndarray] = []
-    while left := images[len(results) : len(results) + most]:
-        # Powers of two, so that a few graphs serve batches of every size.
-        count = 1 << (len(left).bit_length() - 1)
-        results.extend(_graph(thread, calls, (count, *shape), dtype)(left[:count]))
+    for some in (images[first : first + rows] for first in range(0, len(images), rows)):
+        (pixels := host.view(buffer)[: len(some)])[...] = some
+        with mx.engine.bulk(len(calls) + 1):  # As one task, which wakes the engine once.
+            for call in calls[: len(some) * len(steps)]:
+                call()
+        buffer.wait_to_read()
+        results.extend(pixels.copy())
     return results
 
 
 @functools.lru_cache(maxsize=32)
-def _graph(thread: object, calls: Any, shape: tuple[int, ...], dtype: np.dtype) -> Step:
-    """MXNet's operators for each row of a buffer, in order. Each ``thread`` has its own buffers."""
-    source, target = (mx.nd.empty(shape, mx.cpu(), dtype) for _ in range(2))
-    inputs, outputs = list(source), [mx.nd.empty(1, mx.cpu(), np.int64), *target]
-    with mx.name.NameManager():  # The program's unnamed symbols keep their numbers.
-        images = [mx.sym.var(f"image{row}") for row in range(shape[0])]
-        for name, arguments in calls:
-            images = [getattr(mx.sym.image, name)(image, *arguments) for image in images]
-        # An operator that writes an output is a task of its own, and splits the others' task. So
-        # a first output needs every result, and the real ones are copies that come after it.
-        first = mx.sym.add_n(*map(mx.sym.size_array, images))
-        symbol = mx.sym.Group([mx.sym.identity(output) for output in [first, *images]])
-    # As parameters, the inputs are bound once and not at each call.
-    flags = {"data_indices": [], "param_indices": list(range(shape[0]))}
-    graph = mx.nd.CachedOp(symbol, [("static_alloc", True), ("static_shape", True), *flags.items()])
-
-    def run(images: list[np.ndarray]) -> np.ndarray:
-        host.wait_until_unused(source)
-        host.view(source)[...] = images
-        graph(*inputs, out=outputs)
-        return host.view(target).copy()
-
-    return run
+def _prepared(thread: object, operators: Any, shape: Any, dtype: Any) -> tuple[Any, list[Any]]:
+    """A buffer for this ``thread``, and the calls that work in place on each of its rows."""
+    buffer, calls = mx.nd.empty(shape, mx.cpu(), dtype), []
+    for row, (name, arguments) in itertools.product(buffer, operators):
+        keywords = inspect.getfullargspec(getattr(mx.nd.image, name)).args[1:]
+        calls.append(PreparedCall(f"_image_{name}", [row], [row], **dict(zip(keywords, arguments))))
+    return buffer, calls
 
 
 def _to_floats(steps: Steps, images: Any, batch: np.ndarray) -> np.ndarray:
@@ -332,8 +361,7 @@ def _form(images: Any, start: int = 0) -> tuple[Any, tuple[int, ...], Any]:
     """The images, with the shape and the type that all share, or else with ``()`` and None."""
     if type(images) is not list:
         return images, images.shape[1:], np.dtype(images.dtype)
-    if {*map(type, images)} != {np.ndarray}:
-        images = each(_on_host, images, start)
+    images = each(_on_host, images, start)
     forms = {(x.shape, x.dtype) if type(x) is np.ndarray else ((), None) for x in images}
     return (images, *forms.pop()) if len(forms) == 1 else (images, (), None)
 

@@ -25,6 +25,7 @@ import queue
 import random
 import signal
 import socket
+import sys
 import threading
 import traceback
 import weakref
@@ -41,7 +42,7 @@ from ..batch import arrays, host
 from ..batch.record import Batch
 from . import forking
 from .fetcher import Fetcher, blame, loading
-from .stock_pool import timed_out
+from .stock_pool import next_answer
 
 if os.name == "posix":
     import fcntl
@@ -137,12 +138,7 @@ class Workers:
             raise cause or _explained(error)  # noqa: B904
 
     def _take(self, timeout: float) -> Batch | tuple[type[BaseException], str]:
-        try:
-            answer = self._answers.get(timeout=min(timeout, threading.TIMEOUT_MAX))
-        except queue.Empty:
-            raise timed_out(timeout, self._pending[0][1]) from None
-        if isinstance(answer, Exception):
-            raise answer
+        answer = next_answer(self._answers, self._pending[0][1], timeout)
         self._pending.popleft()
         return answer
 
@@ -243,7 +239,7 @@ def _generators() -> list[Any]:
 def _seed(seed: tuple[int, ...], indices: Any, states: list[tuple[Any, int]]) -> None:
     """Seed by the batch, not by the worker, so that a resumed epoch repeats its draws."""
     samples = zlib.crc32(" ".join(map(str, itertools.islice(indices, 16))).encode())
-    seeds = np.random.SeedSequence([*seed, samples]).generate_state(5).tolist()
+    seeds = np.random.SeedSequence([*seed, samples]).generate_state(6).tolist()
     for generator, state in states:  # The first state follows from the seed that the user gave.
         try:
             generator.seed(state ^ seeds[4])
@@ -253,6 +249,8 @@ def _seed(seed: tuple[int, ...], indices: Any, states: list[tuple[Any, int]]) ->
     random.seed(seeds[2])
     # Without a context, it would reach the generators of the parent's GPUs, which a fork must not.
     mx.random.seed(seeds[3] >> 1, mx.cpu())
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seeds[5])
 
 
 def _answer(connection: socket.socket, fetcher: Fetcher, indices: Any) -> None:

@@ -27,6 +27,12 @@ WORKERS = {
 }
 
 
+def test_the_workers_of_a_gluon_loader_never_repeat_pytorchs_draws():
+    noise = mx.gluon.data.SimpleDataset(range(8)).transform(lambda _: torch.rand(1).item())
+    with DataIterLoader(mx.gluon.data.DataLoader(noise, 2, num_workers=2)) as loader:
+        assert len({value for batch in loader for value in batch.asnumpy()}) == 8
+
+
 def dataset(rows=10):
     return TensorDataset(*map(torch.from_numpy, table(rows)))
 
