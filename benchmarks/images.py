@@ -19,7 +19,7 @@ from unittest import mock
 from timing import race_on, show, speedup
 
 from mxbridge import DataIterLoader, ImageRecords, RandomCrop, RecordFile
-from mxbridge.datasets.recordio import decode
+from mxbridge.datasets import decode
 
 # isort: split
 import mxnet as mx
@@ -151,8 +151,8 @@ def consume(loader):
 
 def encoded_pipelines(folder, batches):
     """Each pipeline's title, record file, Gluon steps, Pillow function and ImageRecordIter."""
-    large = write(folder / "large.rec", packed(windows(batches * BATCH, 500, 375)))
-    faces = write(folder / "faces.rec", packed(windows(4 * batches * BATCH, 112, 112)))
+    large = write(folder / "large.rec", [*packed(windows(BATCH, 500, 375))] * batches)
+    faces = write(folder / "faces.rec", [*packed(windows(4 * BATCH, 112, 112))] * batches)
     crop, flip = T.RandomResizedCrop(224), T.RandomFlipLeftRight()
     ranges = {"min_random_area": 0.08, "min_aspect_ratio": 3 / 4, "max_aspect_ratio": 4 / 3}
     random_crop = {"random_resized_crop": True, "rand_mirror": True, **ranges}

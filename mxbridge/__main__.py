@@ -12,7 +12,7 @@ import sys
 import types
 from typing import Any
 
-from .install import old_names, repairs, report
+from .install import repairs, report
 from .memory.sizes import parse_size
 
 
@@ -57,7 +57,6 @@ def _launch(command: list[str], as_module: bool, keywords: dict[str, Any], folde
     except ImportError as error:
         sys.exit(str(error))
     repairs.restore_old_names()
-    old_names.restore()
     voice = _Voice(bool(keywords), folder)
 
     def swap(_: types.ModuleType) -> None:

@@ -17,8 +17,7 @@ from typing import Callable, Iterator
 import numpy as np
 from tqdm import tqdm
 
-from .datasets.recordio.file import FilePath, RecordFile, RecordWriter
-from .datasets.recordio.images import ImageRecords, Label
+from .datasets.recordio import FilePath, ImageRecords, Label, RecordFile, RecordWriter
 
 # Matches the first bytes of an image. The group's name is the format's file extension.
 _FORMAT = re.compile(

@@ -33,6 +33,8 @@ try:
     import h5py
 except ImportError:  # HDF5Dataset says what to install.
     h5py = None
+with contextlib.suppress(ImportError):
+    import hdf5plugin  # noqa: F401  (registers its filters)
 
 _GZIP, _SHUFFLE = 1, 2
 _NEUTRAL = {"scale_factor": 1, "add_offset": 0}
@@ -139,8 +141,7 @@ class HDF5Dataset(Dataset, ContextManager["HDF5Dataset"]):
                     some = np.empty((len(local), *out.shape[1:]), out.dtype)
                     loaded += reader.read(field[file], local, some)
                     out[places] = some
-        if loaded or self._waste:
-            self._count_waste(loaded, batch)
+        self._count_waste(loaded, batch)
         return tuple(batch) if len(batch) > 1 else batch[0]
 
     def _block_shuffle(self) -> tuple[int, int, list[int]]:
@@ -222,7 +223,11 @@ class _Column:
             if filters or (self.addresses is None and chunk and chunk[1:] != source.shape[1:]):
                 self.slab = max(self.slab, chunk[0])
         self.files[path] = _stamp(path)
-        self._load_filters()
+        for code in itertools.filterfalse(h5py.h5z.filter_avail, self.filters):
+            raise OSError(
+                f"{self} needs HDF5 filter {code} ({self.filters[code] or 'unnamed'}). For the "
+                "common ones: pip install hdf5plugin. For others, set HDF5_PLUGIN_PATH."
+            )
         if self.slab:
             row_bytes = max(1, math.prod(self.shape[1:]) * self.dtype.itemsize)
             self.slab *= math.ceil(_LEAST_SLAB_BYTES / (self.slab * row_bytes))
@@ -241,7 +246,6 @@ class _Column:
     def open(self) -> h5py.Dataset | mmap.mmap:
         """The array or its memory map, which holds the file open until it is dropped."""
         if self.addresses is None:
-            self._load_filters()  # A spawned process has yet to load the plugins.
             # Without a chunk cache, HDF5 reads an uncompressed chunk one row at a time.
             return _open_file(self.path, bool(self.slab) and not self.filters)[self.key]
         with open(next(iter(self.files)), "rb", buffering=0) as file:
@@ -256,17 +260,6 @@ class _Column:
                     f"{path} has {shrunk if now[0] < then[0] else 'been modified'} since the "
                     "HDF5Dataset was made. Finish writing the file, then make a new HDF5Dataset."
                 )
-
-    def _load_filters(self) -> None:
-        """Make sure that HDF5 has the column's filters in this process."""
-        if not all(map(h5py.h5z.filter_avail, self.filters)):
-            with contextlib.suppress(ImportError):
-                import hdf5plugin  # noqa: F401  (registers its filters)
-        for code in itertools.filterfalse(h5py.h5z.filter_avail, self.filters):
-            raise OSError(
-                f"{self} needs HDF5 filter {code} ({self.filters[code] or 'unnamed'}). For the "
-                "common ones: pip install hdf5plugin. For others, set HDF5_PLUGIN_PATH."
-            )
 
 
 def _describe(path: str, keys: list[str], unpack: bool | None) -> list[_Column]:
@@ -446,14 +439,13 @@ class _ColumnReader:
         """Fill ``out`` with the rows, which must exist. Return the bytes loaded into the cache."""
         column.check_unchanged()
         loaded = 0
-        if column.addresses is not None:
-            _gather(self._open(column), column, rows, out)
-        else:
-            with _naming(column):
-                if column.slab:
-                    loaded = self._caches[column].read(self._open(column), column, rows, out)
-                else:
-                    _select(self._open(column), rows, out)
+        with _naming(column):
+            if column.addresses is not None:
+                _gather(self._open(column), column, rows, out)
+            elif column.slab:
+                loaded = self._caches[column].read(self._open(column), column, rows, out)
+            else:
+                _select(self._open(column), rows, out)
         if column.stored.kind == "u" and column.stored.itemsize == 8 and (out < 0).any():
             raise OverflowError(
                 f"{column} holds {int(out.min()) + 2**64}, which MXNet's widest integer, int64, "
@@ -525,7 +517,7 @@ class _SlabCache:
         numbers = rows // column.slab
         within = rows - numbers * column.slab
 
-        def load(slot: int, places: np.ndarray) -> int:
+        def load(slot: int, places: np.ndarray) -> None:
             number = int(numbers[places[0]])
             if owner := self._owners.pop(slot, None):
                 self._slots[owner[0]][owner[1]] = -1
@@ -536,7 +528,6 @@ class _SlabCache:
             out[places] = slab.take(within[places], 0)
             self._owners[slot] = column, number
             self._slots[column][number] = slot
-            return slab.nbytes
 
         with self._lock:
             slots = self._slots[column][numbers]
@@ -544,17 +535,17 @@ class _SlabCache:
             # Copy the cached rows first, since loading other slabs may evict theirs.
             if len(missing) < len(rows):
                 self._pool.take(slots * self._rows + within, 0, out, "clip")
-            wanted, loaded = [missing[places] for places in _groups(numbers[missing])], 0
+            wanted = [missing[places] for places in _groups(numbers[missing])]
             # In waves, so that no two loads at a time share a slot.
             for start in range(0, len(wanted), self._count):
                 wave = wanted[start : start + self._count]
                 turns = itertools.islice(self._turns, len(wave))
                 if column.inflatable and len(wave) > 1:
                     with ThreadPoolExecutor(_THREADS) as threads:
-                        loaded += sum(threads.map(load, turns, wave))
+                        list(threads.map(load, turns, wave))
                 else:
-                    loaded += sum(map(load, turns, wave))
-        return loaded
+                    list(map(load, turns, wave))
+        return len(wanted) * column.slab * out[:1].nbytes
 
 
 def _groups(labels: np.ndarray) -> list[np.ndarray]:

@@ -23,8 +23,8 @@ from mxnet.gluon.data import dataset as stock
 
 from ..batch import arrays, host
 from ..batch.record import map_fields
-from ..datasets.recordio import ImageRecords, decode
-from ..datasets.recordio.images import split
+from ..datasets import decode
+from ..datasets.recordio import ImageRecords, split
 from .collate import as_input, collate, each
 from .transforms import Transforms, to_gluon
 

@@ -7,11 +7,17 @@ waits for the import that it belongs to.
 
 from __future__ import annotations
 
+import base64
+import collections.abc
+import fractions
 import functools
 import importlib.util
+import inspect
 import math
 import re
 import sys
+import threading
+import time
 import warnings
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
@@ -21,6 +27,7 @@ from . import libraries
 
 #: Takes a module and the function that runs its code, and calls that function.
 Importer = Callable[[Any, Callable[[], None]], None]
+_ArgSpec = collections.namedtuple("_ArgSpec", "args varargs keywords defaults")
 _NUMPY_SCALAR = re.compile(r"np\.\w+\(([^()]*)\)|np\.(True|False)_")
 
 
@@ -58,8 +65,21 @@ def prepare() -> None:
 
 
 def restore_old_names() -> None:
-    """Bring back the aliases that old scripts use, such as ``np.float``."""
+    """Bring back the names that old scripts use, such as ``np.float`` and ``time.clock``."""
     after_import("numpy", lambda numpy: _restore(numpy, _names_for_scripts))
+    # Reading ByteString warns on Python 3.12, and no training script needs it.
+    abstract = [name for name in collections.abc.__all__ if name != "ByteString"]
+    old: list[tuple[object, dict[str, object]]] = [
+        (collections, {name: getattr(collections.abc, name) for name in abstract}),
+        (base64, {"encodestring": base64.encodebytes, "decodestring": base64.decodebytes}),
+        (fractions, {"gcd": math.gcd}),
+        (inspect, {"getargspec": lambda f: _ArgSpec(*inspect.getfullargspec(f)[:4])}),
+        (threading.Thread, {"isAlive": threading.Thread.is_alive}),
+        (time, {"clock": time.process_time}),
+    ]
+    for home, names in old:
+        for name in names.keys() - vars(home).keys():
+            setattr(home, name, names[name])
 
 
 def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
@@ -110,7 +130,7 @@ def _importing_mxnet(mxnet: ModuleType, execute: Callable[[], None]) -> None:
         _restore(numpy, _names_for_mxnet)
         _ImportHook("mxnet.base", _importing_base)
         if not hasattr(numpy.ndarray, "tostring"):
-            _ImportHook("mxnet.recordio", _importing_recordio)
+            after_import("mxnet.recordio", _mend_pack)
         if lend:
             stand_in: Any = ModuleType("distutils.version")
             stand_in.LooseVersion = stand_in.StrictVersion = _version
@@ -147,9 +167,8 @@ def _importing_base(base: Any, execute: Callable[[], None]) -> None:
         base.c_str_array = lambda texts: c_str_array([_plain_numbers(text) for text in texts])
 
 
-def _importing_recordio(recordio: Any, execute: Callable[[], None]) -> None:
+def _mend_pack(recordio: Any) -> None:
     # ``ndarray.tostring`` can't be put back, so make its two callers call ``tobytes``.
-    execute()
     for function in (recordio.pack, recordio.pack_img):
         names = ["tobytes" if name == "tostring" else name for name in function.__code__.co_names]
         function.__code__ = function.__code__.replace(co_names=tuple(names))

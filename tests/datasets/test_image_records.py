@@ -41,8 +41,6 @@ READ_BY_MXNET = {
     "huge comment": png_with(b"zTXt", b"k\0\0" + zlib.compress(bytes(2 << 20))),
     "bad checksum on a comment": png_with(b"tEXt", b"k\0v", 1),
     "short chunk": png_with(b"pHYs", b"\0"),
-    "sRGB": png_with(b"sRGB", b"\0"),
-    **{f"gamma {g}": png_with(b"gAMA", struct.pack(">I", g)) for g in (45455, 55556, 97000)},
 }
 
 
@@ -57,6 +55,15 @@ def test_every_kind_of_image_gives_mxnets_pixels(tmp_path, kind, flag):
         expected = mx.image.imdecode(data, flag).asnumpy()
         assert (image.dtype, image.shape) == (expected.dtype, expected.shape)
         assert np.abs(image.astype(int) - expected).max() <= (2 if kind == "440" and flag else 0)
+
+
+@pytest.mark.parametrize("note", [(b"sRGB", b"\0"), (b"gAMA", struct.pack(">I", 55556))])
+def test_a_pngs_gamma_changes_neither_its_colours_nor_its_own_greys(tmp_path, note):
+    images = [png_with(*note)(pixels) for pixels in (noise(), noise()[..., [0, 0, 0]])]
+    path = write_images(tmp_path, images)
+    for row, flag in (0, 1), (1, 0):
+        expected = mx.image.imdecode(images[row], flag).asnumpy()
+        np.testing.assert_array_equal(ImageRecords(path, flag=flag)[row][0], expected)
 
 
 def test_a_wrapped_gluon_loader_turns_a_cameras_jpeg_as_the_bare_one_does(tmp_path):
@@ -90,11 +97,13 @@ def claiming(kind, side):
         (encode(noise(), "TIFF"), 1, "TIFF"),
         (encode(noise(), "BMP").replace(b"\1\0\x18\0", b"\1\0\x10\0", 1), 1, "16-bit BMP"),
         (png_with(b"iCCP", b"name\0\0" + zlib.compress(b"profile"))(noise()), 0, "Use flag=1"),
+        (png_with(b"sRGB", b"\0")(noise()), 0, "Use flag=1"),
+        (png_with(b"gAMA", struct.pack(">I", 45455))(noise()), 0, "Use flag=1"),
         (claiming("JPEG", 13_000), 1, "13,000 x 13,000 pixels, and the limit"),
         (claiming("PNG", 13_000), 1, "13,000 x 13,000 pixels, and the limit"),
         (claiming("JPEG", 60_000), 1, "exceeds limit"),
     ],
-    ids=["TIFF", "BMP", "profile", "large JPEG", "large PNG", "huge JPEG"],
+    ids=["TIFF", "BMP", "profile", "sRGB", "gamma", "large JPEG", "large PNG", "huge JPEG"],
 )
 def test_other_pixels_than_mxnets_and_too_many_are_refused_by_key(tmp_path, data, flag, words):
     with pytest.raises(ValueError, match=f"key 0 at .*{words}"):

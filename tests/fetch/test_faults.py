@@ -114,8 +114,8 @@ def test_an_error_arrives_with_its_traceback_and_indices(error, arrives_as, mess
 
 @pytest.mark.parametrize("threads", [False, True])
 def test_a_stuck_worker_times_out(threads):
-    options = {"timeout": 0.5, "thread_pool": threads}
-    survives(DataIterLoader, lambda: time.sleep(2), TimeoutError, r"0.5 s.*\[8, 9", **options)
+    options = {"timeout": 1.5, "thread_pool": threads}  # On a busy machine, a worker starts slowly.
+    survives(DataIterLoader, lambda: time.sleep(2.5), TimeoutError, r"1.5 s.*\[8, 9", **options)
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ def decode(data: bytes | memoryview, flag: int = 1) -> np.ndarray:
     from PIL import Image, ImageOps
 
     png = data[:8] == _PNG
-    data, notes = _strip_png(data) if png else (data, {})
+    data, notes = _strip_png(data) if png else (data, set())
     with Image.open(io.BytesIO(data)) as image:
         if image.format == "TIFF" or (image.format == "BMP" and data[28] == 16):
             raise ValueError("only MXNet gives its pixels for a TIFF or a 16-bit BMP. Use PNG")
@@ -69,9 +69,12 @@ def decode(data: bytes | memoryview, flag: int = 1) -> np.ndarray:
             rgb = np.array(image.convert("RGB"))
     if flag:
         return rgb
-    if png and (rgb != rgb[..., :1]).any():
-        return _png_grey(rgb, notes, bits=data[24])
-    return ((rgb @ np.array([[4899], [9617], [1868]], np.int32) + 8192) >> 14).astype(np.uint8)
+    if not png:
+        return ((rgb @ np.array([[4899], [9617], [1868]], "i4") + 8192) >> 14).astype(np.uint8)
+    # libpng has weights of its own, and mixes the colours in linear light if it knows the gamma.
+    if (data[24] == 16 or notes & {b"iCCP", b"sRGB", b"gAMA"}) and (rgb != rgb[..., :1]).any():
+        raise ValueError("only MXNet gives its grey for 16-bit or profiled colour. Use flag=1")
+    return (rgb @ np.array([[9797], [19234], [3737]], "i4") >> 15).astype(np.uint8)
 
 
 def _turned(data: bytes | memoryview) -> bool:
@@ -79,27 +82,13 @@ def _turned(data: bytes | memoryview) -> bool:
     return data[6:11] != b"JFIF\0" and _TURN.search(data, 0, 1 << 16) is not None
 
 
-def _strip_png(data: bytes | memoryview) -> tuple[bytes, dict[bytes, bytes | memoryview]]:
-    """A PNG without its optional chunks, whose faults MXNet overlooks, and those chunks by name."""
-    kept, notes, start = [data[:8]], {}, 8
+def _strip_png(data: bytes | memoryview) -> tuple[bytes, set[bytes]]:
+    """A PNG without its optional chunks, whose faults MXNet overlooks, and all chunks' names."""
+    kept, notes, start = [data[:8]], set(), 8
     while start + 12 <= len(data):
         length, name = struct.unpack_from(">I4s", data, start)
-        if name[:1].islower():
-            notes[name] = data[start + 8 : start + 8 + length]
-        else:
+        notes.add(name)
+        if name[:1].isupper():
             kept.append(data[start : start + 12 + length])
         start += 12 + length
     return b"".join(kept), notes
-
-
-def _png_grey(rgb: np.ndarray, notes: dict[bytes, bytes | memoryview], bits: int) -> np.ndarray:
-    """The grey of a colour PNG. libpng mixes the colours in linear light if it knows the gamma."""
-    if bits == 16 or b"iCCP" in notes:
-        raise ValueError("only MXNet gives its grey for 16-bit or profiled colour. Use flag=1")
-    weights = np.array([[9797], [19234], [3737]], np.int32)
-    gamma = 0.45455 if b"sRGB" in notes else int.from_bytes(notes.get(b"gAMA", b""), "big") / 1e5
-    if not gamma or abs(gamma - 1) < 0.05:
-        return (rgb @ weights >> 15).astype(np.uint8)
-    linear, back = (255 * (np.arange(256) / 255) ** [[1 / gamma], [gamma]] + 0.5).astype(np.uint8)
-    mixed = back[(linear[rgb] @ weights + 16384) >> 15]
-    return np.where((rgb == rgb[..., :1]).all(2, keepdims=True), rgb[..., :1], mixed)

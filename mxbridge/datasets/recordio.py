@@ -1,4 +1,4 @@
-"""Reads and writes the framing of a RecordIO file, and its index.
+"""Reads and writes MXNet's RecordIO files, their indexes and their image records, without MXNet.
 
 A file is frames end to end. A frame is the magic number, a word with a kind in its top 3 bits and
 a length in the other 29, the bytes, and zeros up to a multiple of 4. MXNet's writer cuts a record
@@ -11,24 +11,32 @@ from __future__ import annotations
 import array
 import bisect
 import contextlib
+import copy
+import functools
 import io
 import itertools
 import operator
 import os
 import re
 import struct
+import sys
 import tempfile
 import warnings
-from typing import Any, ContextManager, Iterator, Sequence, TypeVar, Union
+from typing import Any, Callable, ContextManager, Iterator, Sequence, TypeVar, Union
 
 import numpy as np
 
+from .decode import decode
+
 FilePath = Union[str, "os.PathLike[str]"]
 FilePaths = Union[FilePath, Sequence[FilePath]]
+Label = Union[float, np.ndarray]
 _Item = TypeVar("_Item")
 
 #: An image record begins with the number of labels that follow, the label if none do, and two ids.
-IMAGE_HEADER = struct.Struct("<IfQQ")
+_IMAGE_HEADER = struct.Struct("<IfQQ")
+# The size of a frame that holds a header, two labels and no image.
+_IMAGELESS_FRAME = 8 + _IMAGE_HEADER.size + 8
 _MAGIC = 0xCED7230A
 _MAGIC_BYTES = struct.pack("<I", _MAGIC)
 _HEAD = struct.Struct("<II").unpack_from
@@ -73,8 +81,7 @@ class RecordSet(Sequence[_Item]):
         """The part that holds a row, and the row's number in that part."""
         if not hasattr(row, "__index__"):
             raise TypeError(f"{items} are chosen by their row number, not by {row!r}.")
-        length = self._starts[-1]
-        if not -length <= row < length:
+        if not -(length := len(self)) <= row < length:
             name = self._parts[0].path + " with its other parts" * (len(self._parts) > 1)
             raise IndexError(f"row {row} is out of range: {name} has {length} {items}.")
         row = operator.index(row) % length
@@ -103,6 +110,133 @@ class RecordFile(RecordSet[bytes], ContextManager["RecordFile"]):
         if isinstance(row, slice):
             return [self[each] for each in range(len(self))[row]]
         return RecordPart.read(*self._locate(row, "records"))
+
+
+class ImageRecords(RecordSet[Any], ContextManager["ImageRecords"]):
+    """The samples of an image RecordIO file, as ``(image, label)`` pairs. It needs no MXNet.
+
+    An image is an RGB ``uint8`` NumPy array of shape (height, width, 3). A label is a ``float``,
+    or a ``float32`` array if the record has one. In an insightface set, only the images are
+    samples, and a label is the class, as an ``int``.
+
+    Parameters
+    ----------
+    path, index
+        As for :class:`RecordFile`.
+    transform
+        A function of the image. A Gluon transform is given an NDArray, and any other the NumPy
+        array.
+    flag
+        1 for RGB, or 0 for grey images of shape (height, width, 1).
+    """
+
+    def __init__(
+        self,
+        path: FilePaths,
+        index: FilePaths | None = None,
+        *,
+        transform: Callable[[Any], Any] | None = None,
+        flag: int = 1,
+    ) -> None:
+        if flag not in (0, 1):
+            raise ValueError(f"flag must be 1 for RGB or 0 for grey, but is {flag!r}.")
+        super().__init__(path, index)
+        self._transforms = [] if transform is None else [transform]
+        self._flag = flag
+        #: The parts that are insightface sets.
+        self._faces = set(filter(_keep_faces, self._parts))
+        self._starts = [0, *itertools.accumulate(map(len, self._parts))]
+
+    def __getitem__(self, row: Any) -> Any:
+        if isinstance(row, slice):
+            return [self[each] for each in range(len(self))[row]]
+        encoded, label = self._read(row)
+        image: object = self._decode(row, encoded)
+        for transform in self._transforms:
+            image = transform(_for_gluon(transform, image))
+        return image, label
+
+    @functools.cached_property
+    def labels(self) -> np.ndarray:
+        """Every sample's label, read without its image. Ragged labels give an array of objects."""
+        labels = [self._read(row, whole=False)[1] for row in range(len(self))]
+        return np.array(labels, object if len(set(map(np.shape, labels))) > 1 else None)
+
+    def transform_first(self, fn: Callable[[Any], Any]) -> ImageRecords:
+        """The same samples with one more transform of the image, as for a Gluon dataset."""
+        other = copy.copy(self)
+        other._transforms = [*self._transforms, fn]
+        return other
+
+    def _read(self, row: int, whole: bool = True) -> tuple[memoryview, Label]:
+        """A sample's encoded image, or only its first bytes, and its label."""
+        part, row = self._locate(row, "images")
+        for read in [part.read] if whole else [part.peek, part.read]:
+            if (found := split(read(row))) and found[0]:
+                return (found[0], int(np.ravel(found[1])[0])) if part in self._faces else found
+        raise ValueError(
+            f"{part.place(row)} holds no image after an image record's header. "
+            "If the file holds other data, read its bytes with RecordFile."
+        )
+
+    def _decode(self, row: int, encoded: memoryview) -> np.ndarray:
+        try:
+            return decode(encoded, self._flag)
+        except (ImportError, MemoryError):
+            raise
+        except Exception as error:  # Each library has errors of its own.
+            place = RecordPart.place(*self._locate(row, "images"))
+            raise ValueError(
+                f"can't decode the image of {place}: {error}. Pack it again, or take its line out "
+                "of the index. RecordFile gives the bytes as they are."
+            ) from error
+
+
+def _keep_faces(part: RecordPart) -> bool:
+    """Return whether a part is an insightface set, and if so, drop its rows that are no images.
+
+    In such a set, key 0 has no image, and the label [N, M]. Keys 1 to N - 1 are images, and keys N
+    to M - 1 are identities, which also have two labels and no image.
+    """
+
+    def bounds(row: int) -> np.ndarray | None:
+        found = split(part.peek(row))
+        return np.asarray(found[1]) if found and not found[0] and np.size(found[1]) == 2 else None
+
+    faces = np.asarray(part.rooms) != _IMAGELESS_FRAME
+    # Without an index, a record's id stands for its key.
+    by_id = (row for row in np.flatnonzero(~faces) if part.peek(row)[8:16] == bytes(8))
+    headers = map(bounds, itertools.chain(np.flatnonzero(part.keys == 0)[:1], by_id))
+    if (ends := next((found for found in headers if found is not None), None)) is None:
+        return False
+    # Before a record that the index skips, the room says nothing. Above 2**24, N is rounded.
+    unsure = (part.keys <= 0) | (part.keys >= float(ends[0] - np.spacing(ends[0])))
+    for row in np.flatnonzero(faces & unsure):
+        faces[row] = bounds(row) is None
+    part.keys, part.offsets = part.keys[faces], part.offsets[faces]
+    part.rooms = array.array("I", np.asarray(part.rooms)[faces].tobytes())
+    return True
+
+
+def split(record: bytes) -> tuple[memoryview, Label] | None:
+    """A record's encoded image and its label; None if it is too short for what its header says."""
+    if len(record) < _IMAGE_HEADER.size:
+        return None
+    count, label, _, _ = _IMAGE_HEADER.unpack_from(record)
+    start = _IMAGE_HEADER.size + 4 * count
+    if start > len(record):
+        return None
+    if count:
+        label = np.frombuffer(record, "<f4", count, _IMAGE_HEADER.size).copy()
+    return memoryview(record)[start:], label
+
+
+def _for_gluon(transform: object, image: object) -> object:
+    # Whoever made a Gluon transform has imported MXNet already.
+    mx = sys.modules.get("mxnet")
+    if mx is None or not isinstance(transform, mx.gluon.Block) or type(image) is not np.ndarray:
+        return image
+    return (mx.np if mx.util.is_np_array() else mx.nd).array(image, dtype=image.dtype)
 
 
 class _SharedFile(io.FileIO):
@@ -313,8 +447,8 @@ def _image_header(label: float | Sequence[float], key: int) -> bytes:
             "Number the classes from 0 up to at most 16,777,216."
         )
     if labels.ndim:
-        return IMAGE_HEADER.pack(labels.size, 0, key, 0) + labels.tobytes()
-    return IMAGE_HEADER.pack(0, labels, key, 0)
+        return _IMAGE_HEADER.pack(labels.size, 0, key, 0) + labels.tobytes()
+    return _IMAGE_HEADER.pack(0, labels, key, 0)
 
 
 def _absolute(path: FilePath) -> str:
