@@ -45,8 +45,8 @@ def main() -> int:
         _row("Shared memory", f"{_free_of(free, total)} (/dev/shm)")
         if free < _LITTLE_SHARED_MEMORY:
             problems.append(
-                f"Loader workers pass batches through /dev/shm, which has only {free >> 20} "
-                "MiB free. Enlarge it (docker run --shm-size=2g), or use num_workers=0."
+                f"Gluon's workers pass batches through /dev/shm, which has only {free >> 20} MiB "
+                "free. Enlarge it (docker run --shm-size=2g), or wrap the loader in an adapter."
             )
     print("".join(f"\nProblem: {problem}\n" for problem in problems) or "\nNo problems found.")
     return int(bool(problems))
