@@ -156,8 +156,6 @@ class Account:
         self.announced: set[Hashable] = set()
         #: Bytes that a Gluon loop holds on each device until its next backward pass.
         self.recorded: dict[object, float] = {}
-        #: The part of the limit that whole shares must leave for later calls in the same step.
-        self.reserve = 0.0
         self._residents: collections.OrderedDict[Hashable, _Resident]
         self._empty()
 
@@ -244,7 +242,7 @@ class Account:
         """The bytes for one more step's executors. ``whole`` ones keep all their activations."""
         pending = [plan for step, plan in self.steps.items() if step.pending and plan.layout.keeps]
         held = sum(plan.bytes_on(device) for plan in pending if device < len(plan.layout.shares))
-        return self._room(device, fair) - held - whole * self.reserve * self.limit
+        return self._room(device, fair) - held
 
     def _room(self, device: int, fair: bool) -> float:
         ctx = self.devices[device]

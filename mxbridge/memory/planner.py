@@ -247,10 +247,6 @@ class Planner:
                 + "."
             )
 
-    def announce_plain(self, form: Form) -> None:
-        """Log that a whole share runs without any executor of ours."""
-        self._announce(Plan(self.layout(form, Way(False, None)), [], [0]))
-
     def _announce(self, plan: Plan) -> None:
         layout, program, account = plan.layout, plan.layout.program, self.account
         kind = layout.direct or layout.slices == layout.shares, layout.recomputes

@@ -10,7 +10,7 @@ from typing import Callable, Hashable, Iterator, Mapping, NamedTuple, Sequence
 from ..slicing import gpu
 from ..slicing.binding import Replica
 from ..slicing.layout import Layout, Slice
-from ..slicing.network import describe
+from ..slicing.network import describe, inputs_of
 from ..slicing.rows import Held
 from .ledger import Account, Plan
 from .report import MemoryPlan, Need
@@ -57,7 +57,7 @@ class Search:
         graph = layout.program.graph
         self._weights = sum(graph.bytes_of((graph.network.variables[n], 0)) for n in graph.weights)
         outline = (
-            [(node["op"], node["inputs"]) for node in graph.nodes],
+            [(node["op"], inputs_of(node)) for node in graph.nodes],
             list(graph.weights.values()),
         )
         self._outline = zlib.crc32(repr((outline, list(layout.program.requests))).encode())
@@ -113,7 +113,7 @@ class Search:
         layout = self._lay_out(self._first)
         return all(self._fits(layout, d, self._account.room(d, True, True)) for d in self._busy)
 
-    def dynamic_bytes(self) -> float:
+    def dynamic_bytes(self, records: bool) -> float:
         """What the whole share takes in Gluon, which allocates each array as it goes."""
         self.warm_up()
         layout, room = self._lay_out(self._first), self._account.room(0, fair=False)
@@ -121,7 +121,7 @@ class Search:
         if not self._fits(layout, 0, room):
             return math.inf
         reading = self.estimate(layout, 0)
-        return _DYNAMIC * max(reading.total, reading.footprint * bool(layout.program.requests))
+        return _DYNAMIC * max(reading.total, reading.footprint * records)
 
     def last_resort(self) -> tuple[Plan, Way]:
         """The way that needs least, if the limit is "auto" and it fits in all that is free."""
@@ -167,7 +167,7 @@ class Search:
         return fixed._replace(
             rows=max(layout.sizes_on(device), default=0),
             parameters=fixed.parameters + others,
-            activations=fixed.activations + shared,
+            activations=fixed.activations + shared + int(sum(self._account.recorded.values())),
             scratch=int(self._cost(reading, device)) - shared + ledger.overhead,
         )
 

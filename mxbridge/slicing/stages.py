@@ -130,7 +130,7 @@ class Program:
             for number, index in computed:
                 if graph.nodes[number]["op"] == "RNN" and not index:  # Its gates, in each layer.
                     layers = attribute(graph.nodes[number], "num_layers")
-                    sizes += [graph.bytes_of((number, 0))] * 6 * layers
+                    sizes.append(graph.bytes_of((number, 0)) * 6 * layers)
             self._sizes[stage] = sorted(sizes, reverse=True)
         return self._sizes[stage]
 
