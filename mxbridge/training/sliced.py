@@ -15,10 +15,11 @@ import gc
 import inspect
 import itertools
 import math
+import operator
 import sys
 import threading
 import weakref
-from typing import Any, Hashable, Iterator, Sequence, TypeVar
+from typing import Any, Hashable, Iterator, NamedTuple, Sequence, TypeVar
 
 import mxnet as mx
 import numpy as np
@@ -91,40 +92,46 @@ class LoopAccount(Account):
     _ends = _last_ends = _saved = 0.0
     #: Every step so far would have fitted as plain Gluon. None before the first has ended.
     _is_roomy: bool | None = None
+    #: Another block's weights have yet to be allocated, and their size is unknown.
+    _awaits_weights = False
 
     def room(self, device: int, fair: bool = True, whole: bool = False) -> float:
-        """A step's later calls are unknown, so a ``fair`` call leaves them half."""
+        """A step's later calls are unknown, so a ``fair`` call leaves them half, or more."""
         if not fair:
             return self._room(device, False) - self.held[self.devices[device]] * self.is_busy
-        return (super().room(device) - self.recorded.get("plain", 0) * whole) / 2
+        parts = 4 if self._awaits_weights and self._is_roomy is None else 2
+        return (super().room(device) - self.recorded.get("plain", 0) * whole) / parts
 
     def allocated(self, ctx: mx.Context) -> int:
         return int(super().allocated(ctx) + self._own + self.recorded.get("plain", 0))
 
-    def count_arrays(self, inputs: Sequence[NDArray]) -> None:
+    def count_arrays(self, traced: Traced) -> None:
         """Between steps, count the parameters and all other arrays that are on the device."""
         if self._ends or self.is_busy:
             return
         self.clear()
         gc.collect()
         ctx, objects = self.devices[0], gc.get_objects()
-        params = [p for p in objects if issubclass(type(p), Parameter) and p._data]
+        params = [each for each in objects if issubclass(type(each), Parameter)]
+        self._awaits_weights = any(p._deferred_init for p in set(params) - set(traced.params))
+        params = [param for param in params if param._data]
         weights = [Weight(p.name, p.shape, np.dtype(p.dtype), bool(p._grad)) for p in params]
         self.declare_only([each for each, p in zip(weights, params) if ctx in p.list_ctx()])
         states = [each.states for each in objects if type(each) is mx.optimizer.Updater]
-        known = set(map(id, arrays_in([inputs, states, arrays_of(params)])))
+        known = set(map(id, arrays_in([traced.inputs, states, arrays_of(params)])))
         self._own = _bytes_on(ctx, [a for a in objects if type(a) in _DENSE and id(a) not in known])
         self.end_step()
 
-    def admits(self, inputs: int, outputs: int, plain: float) -> bool:
+    def admits(self, inputs: Sequence[NDArray], outputs: int, plain: float) -> bool:
         """Enter a call's bytes. Return whether it has room to run as plain Gluon."""
         if not self.ledgers:
             return plain == 0
         ctx, recorded, learns = self.devices[0], self.recorded, autograd.is_recording()
-        # An output gets two gradients. The next batch arrives before this one goes.
-        self._ends += inputs + outputs * (1 + 2 * learns)
+        ends = _bytes_on(ctx, inputs) + outputs * (1 + learns)
+        self._ends += ends
         recorded["ends"] = max(self._ends, self._last_ends * learns)
-        recorded["next"] = max(recorded.get("next", 0), inputs + outputs)
+        # The next batch arrives before this one goes, and a loss has arrays like the outputs.
+        recorded["next"] = max(recorded.get("next", 0), ends)
         fits = plain <= min(self.room(0, False), self.room(0, learns and not self._is_roomy, True))
         size = plain if fits else 0
         spare = self._room(0, False) - self.held[ctx] - size
@@ -138,10 +145,21 @@ class LoopAccount(Account):
         return fits
 
     def end_step(self, was_backward: bool = False) -> None:
+        if was_backward and self.is_busy:  # Each device may have a backward call of its own.
+            return
         if was_backward and self._ends:
+            if self._is_roomy is None:  # The first step was planned before its size was known.
+                self.clear()
             self._last_ends = self._ends
             self._is_roomy = self._is_roomy is not False and self._saved <= self._room(0, False)
         self.recorded, self._ends, self._saved = {"loop": self._own}, 0, 0
+
+
+class Need(NamedTuple):
+    """The bytes of a call's outputs, and of the call as plain Gluon: infinite if it can't be."""
+
+    outputs: int
+    plain: float
 
 
 class _BlockModel(GluonModel):
@@ -152,31 +170,49 @@ class _BlockModel(GluonModel):
     def __init__(self, options: Options) -> None:
         fresh = LoopAccount(options.devices, options.memory_limit)
         super().__init__(options, _ACCOUNTS.setdefault((*fresh.devices, fresh.memory_limit), fresh))
-        #: By mode and shapes, the bytes of a call's outputs, and of the call as plain Gluon. Those
-        #: are infinite for a call that must be staged. None for one that can't be traced.
-        self.needs: dict[Hashable, tuple[int, float] | None] = {}
+        self._needs: dict[tuple[Hashable, tuple[int, ...]], Need | None] = {}
         self._modes: set[bool] = set()
         #: It has an operator whose backward pass can't run twice.
         self.is_stateful = False
 
-    def measure(self, traced: Traced) -> tuple[int, float]:
-        account = self.account
+    def need(self, block: Block, args: Sequence[Any], arrays: Sequence[NDArray]) -> Need | None:
+        """None for a call that is known to be untraceable."""
+        if not (autograd.is_recording() or _RECORDINGS):
+            self.account.end_step()
+        kind = autograd.is_recording(), autograd.is_training(), *((a.ndim, a.dtype) for a in arrays)
+        sizes = tuple(size for array in arrays for size in array.shape)
+        if (kind, sizes) not in self._needs:
+            for (other, larger), need in self._needs.items():  # A smaller call fits too.
+                is_plain = need is None or need.plain < math.inf
+                if is_plain and other == kind and all(map(operator.le, sizes, larger)):
+                    return need
+            with _LOCK:
+                try:
+                    traced = Traced.of_block(block, args, undo=True)
+                    self._needs[kind, sizes] = self._measure(traced)
+                except Untraceable:
+                    self._needs[kind, sizes] = None
+                    raise
+        return self._needs[kind, sizes]
+
+    def _measure(self, traced: Traced) -> Need:
+        account, records = self.account, autograd.is_recording()
         planner, form, inputs = self.prepare(traced, "add", _learning(traced), initialize=False)
         graph = form.graph
         outputs = sum(map(graph.bytes_of, graph.network.outputs)) * form.rows // graph.rows
         self.is_stateful |= any("BatchNorm" in op or op == "RNN" for op in graph.network.operators)
-        if account.ledgers and form.learns not in self._modes:
-            self._modes.add(form.learns)
-            account.count_arrays(list(traced.inputs.values()))
+        if account.ledgers and records not in self._modes:
+            self._modes.add(records)
+            account.count_arrays(traced)
         if len(account.devices) > 1 or planner.first_way(form) != (False, None):
-            return outputs, math.inf
+            return Need(outputs, math.inf)
         if not account.ledgers:
-            return outputs, 0
+            return Need(outputs, 0)
         with mx.util.np_array(False), autograd.pause():
             search = planner.search(form, inputs)
             if not (account.is_busy or search.is_ample()):
                 account.clear()
-            return outputs, search.dynamic_bytes()
+            return Need(outputs, search.dynamic_bytes(records))
 
 
 class BlockSlicer:
@@ -194,39 +230,39 @@ class BlockSlicer:
         self._models = weakref.WeakKeyDictionary()
 
     def call(self, block: Block, args: Sequence[Any]) -> Any:
+        model, arrays = self._model(block, args)
+        # A cached graph calls no blocks.
+        is_plain = isinstance(block, rnn.RecurrentCell) or getattr(block, "_active", False)
+        try:
+            if model and (need := model.need(block, args, arrays)):
+                with _LOCK:
+                    plain = math.inf if model.is_stateful and _chained(arrays) else need.plain
+                    if not model.account.admits(arrays, need.outputs, plain):
+                        return self._run_staged(block, args, model)
+                is_plain = True
+                self._tell("a share fits as it is, and runs as plain Gluon")
+        except Untraceable as reason:
+            then = "it runs whole" if is_plain else "the HybridBlocks inside it are sliced"
+            self._tell(f"{type(block).__name__} can't be traced ({reason}), so {then}")
+        with scope(False if is_plain else self):
+            return _stock_call(block, *args)
+
+    def _model(self, block: Block, args: Sequence[Any]) -> tuple[_BlockModel | None, list[NDArray]]:
         if block not in self._models:
             is_net = (
                 isinstance(block, (HybridBlock, nn.Sequential)) and block.collect_params().keys()
             )
-            self._models[block] = {} if is_net or block in _SLICERS else None
-        # One time step has little to save, and a cell keeps arrays between its calls.
-        models, is_plain = self._models[block], isinstance(block, rnn.RecurrentCell)
-        arrays = [] if models is None or is_plain else arrays_in(args)
-        if models is not None and arrays and all(type(a) in _DENSE and a.shape for a in arrays):
-            if (ctx := arrays[0].context) not in models:
-                own: Any = {} if self._spreads else {"devices": [ctx], "loads": ()}
-                models[ctx] = _BlockModel(dataclasses.replace(self._options, **own))
-            model, mode = models[ctx], (autograd.is_recording(), autograd.is_training())
-            key = mode, *((array.shape, array.dtype) for array in arrays)
-            try:
-                with _LOCK:
-                    if not mode[0] and not _RECORDINGS:
-                        model.account.end_step()
-                    if key not in model.needs:
-                        model.needs[key] = model.measure(Traced.of_block(block, args, undo=True))
-                    if need := model.needs[key]:
-                        plain = math.inf if model.is_stateful and _chained(arrays) else need[1]
-                        if not model.account.admits(_bytes_on(ctx, arrays), need[0], plain):
-                            return self._run_staged(block, args, model)
-                        is_plain = True
-                        self._tell("a share fits as it is, and runs as plain Gluon")
-            except Untraceable as reason:
-                is_plain = getattr(block, "_active", False)  # A cached graph calls no blocks.
-                then = "it runs whole" if is_plain else "the HybridBlocks inside it are sliced"
-                self._tell(f"{type(block).__name__} can't be traced ({reason}), so {then}")
-                model.needs[key] = None
-        with scope(False if is_plain else self):
-            return _stock_call(block, *args)
+            # One time step has little to save, and a cell keeps arrays between its calls.
+            is_sliced = (is_net or block in _SLICERS) and not isinstance(block, rnn.RecurrentCell)
+            self._models[block] = {} if is_sliced else None
+        models = self._models[block]
+        arrays = [] if models is None else arrays_in(args)
+        if models is None or not arrays or not all(type(a) in _DENSE and a.shape for a in arrays):
+            return None, []
+        if (ctx := arrays[0].context) not in models:
+            own: Any = {} if self._spreads else {"devices": [ctx], "loads": ()}
+            models[ctx] = _BlockModel(dataclasses.replace(self._options, **own))
+        return models[ctx], arrays
 
     def _run_staged(self, block: Block, args: Sequence[Any], model: _BlockModel) -> Any:
         for hook in block._forward_pre_hooks.values():
@@ -376,7 +412,7 @@ def _backward(
     grads = [head_grads] if isinstance(head_grads, NDArray) else head_grads or [None] * len(heads)
     begun: set[int] = set()
     behind = _variables_behind(heads if _CALLS else [])
-    for call in sorted(_CALLS, key=lambda call: -call.order):
+    for call in _calls():
         reached += [call] * (call.names <= behind)
         if call.names <= behind and call.inputs:
             _stock_grad(heads, [call.token], grads, True, False, train_mode)[0].wait_to_read()
@@ -399,13 +435,14 @@ def _backward(
             call.run_stages(begun, retain_graph)
     for array, _ in trained.values():
         array._fresh_grad = True  # Trainer refuses a gradient that no backward pass has touched.
-    _CALLS.difference_update(() if retain_graph else reached)
-    for account in list(_ACCOUNTS.values()):
-        account.end_step(was_backward=True)
+    with _LOCK:
+        _CALLS.difference_update(() if retain_graph else reached)
+        for account in list(_ACCOUNTS.values()):
+            account.end_step(was_backward=True)
 
 
 def _grad(heads: Any, *args: Any, **kwargs: Any) -> Any:
-    if any(call.names <= _variables_behind(arrays_in(heads)) for call in list(_CALLS)):
+    if any(call.names <= _variables_behind(arrays_in(heads)) for call in _calls()):
         raise ValueError(
             "autograd.grad can't see through a block that runs in stages. Use attach_grad() and "
             "backward(), or give this block room for its whole share."
@@ -419,9 +456,15 @@ def _chained(args: Sequence[Any]) -> BlockSlicer | None:
     Plain Gluon after such a call runs backward twice. That would move BatchNorm's statistics twice,
     and spoil cuDNN's RNN, so blocks with those are staged too.
     """
-    calls = [call for call in list(_CALLS) if call.inputs]
+    calls = [call for call in _calls() if call.inputs] if autograd.is_recording() else []
     behind = _variables_behind(arrays_in(args) if calls else [])
     return next((call.slicer for call in calls if call.names <= behind), None)
+
+
+def _calls() -> list[StagedCall]:
+    """Those that await a backward pass, the latest first. Other threads may be adding some."""
+    with _LOCK:
+        return sorted(_CALLS, key=lambda call: -call.order)
 
 
 def _learning(traced: Traced) -> dict[str, NDArray]:

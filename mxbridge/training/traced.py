@@ -28,7 +28,7 @@ from ..memory.updates import Updates
 from ..slicing.binding import Replica
 from ..slicing.graph import count_rows
 from ..slicing.layout import Form, Slice
-from ..slicing.network import Network, to_json
+from ..slicing.network import Network, inputs_of
 from ..slicing.rows import Held
 from ..slicing.rules import Rows
 from ..slicing.step import Step
@@ -247,14 +247,16 @@ class GluonModel:
         return Prepared(planner, form, held)
 
     def _planner(self, traced: Traced, requests: dict[str, str]) -> Planner:
-        params, account = traced.params, self.account
-        key, arrays = (to_json(traced.symbol), repr(requests)), arrays_of(params)
+        params, account, network = traced.params, self.account, Network(traced.symbol)
+        # An input's third number counts the traces that have used BatchNorm's statistics.
+        nodes = [{**node, "inputs": inputs_of(node)} for node in network.nodes]
+        key, arrays = repr((nodes, network.outputs, requests)), arrays_of(params)
         planner, known = self._planners.pop(key, (None, []))
         if planner is None or not all(map(operator.is_, known, arrays)):
             account.is_allocated = not any(param._deferred_init for param in params)
             with _or_untraceable():
                 replicas = [_replica(params, c) for c in account.devices if account.is_allocated]
-            planner = Planner(Network(traced.symbol), self.options, account, requests, replicas)
+            planner = Planner(network, self.options, account, requests, replicas)
         self._planners[key] = planner, arrays
         if len(self._planners) > _MOST_PLANNERS:
             del self._planners[next(iter(self._planners))]

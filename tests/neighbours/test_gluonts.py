@@ -1,4 +1,5 @@
 import functools
+import logging
 
 import mxnet as mx
 import numpy as np
@@ -11,7 +12,7 @@ from gluonts.mx.batchify import batchify
 from neighbour_support import descend, fit, run_docs, through_gluon, through_module
 from support import batches_of, cut, loader_of, table
 
-from mxbridge import DataIterLoader, DataLoaderIter
+from mxbridge import DataIterLoader, DataLoaderIter, sliced
 
 NAMES = {"data_name": {"data": "target"}, "label_name": {"label": "level"}}
 
@@ -223,3 +224,27 @@ def test_a_dataset_is_not_taken_for_batches(wrap):
     dataset = ListDataset([{"start": "2024-01-01", "target": np.arange(60.0)}], freq="D")
     with pytest.raises(TypeError, match="GluonTS dataset"):
         DataIterLoader(wrap(dataset)).peek()
+
+
+def test_the_trainer_gives_a_sliced_block_the_same_weights(caplog):
+    class Loss(mx.gluon.HybridBlock):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.dense = mx.gluon.nn.BatchNorm(), mx.gluon.nn.Dense(1)
+
+        def hybrid_forward(self, F, x, y):
+            return F.square(self.dense(self.norm(x)).reshape(-1) - y)
+
+    def weights(net):
+        x, y = map(mx.nd.array, table(16))
+        batches = [{"x": x[at : at + 8], "y": y[at : at + 8]} for at in (0, 8)]
+        net.initialize(mx.init.One())
+        Trainer(epochs=2, num_batches_per_epoch=2, add_default_callbacks=False)(
+            net, batches, batches
+        )
+        mx.nd.waitall()
+        return np.hstack([p.data().asnumpy().ravel() for p in net.collect_params().values()])
+
+    with caplog.at_level(logging.INFO, "mxbridge"):
+        np.testing.assert_allclose(weights(sliced(Loss(), micro_batch=3)), weights(Loss()), 1e-4)
+    assert "runs its 8 rows in slices" in caplog.text

@@ -24,7 +24,7 @@ def _stack(depth, width=512):
     return net
 
 
-def loop(name, rows, limit, hybrid=True, held_mib=0, amp=False):
+def loop(name, rows, limit, hybrid=True, held_mib=0, amp=False, frozen=0):
     """Training on batches of several sizes, and validation on larger ones."""
     if amp:
         from mxnet.contrib import amp as mixed
@@ -41,6 +41,8 @@ def loop(name, rows, limit, hybrid=True, held_mib=0, amp=False):
         params.update(part.collect_params())
         if limit:
             mxbridge.sliced(part, memory_limit=limit)
+    for param in list(params.values())[:frozen]:
+        param.grad_req = "null"
     held = [mx.nd.zeros(held_mib << 18 or 1, ctx) for ctx in gpus()]
     trainer, loss = gluon.Trainer(params, "adam"), gluon.loss.SoftmaxCELoss()
     if amp:

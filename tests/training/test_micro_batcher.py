@@ -199,6 +199,15 @@ def test_any_loss_gets_the_whole_batchs_gradient(loss, count, options):
         assert_close(sum(g.asnumpy() for g in net[0].weight.list_grad()), plain[0].weight.grad())
 
 
+def test_parameters_of_the_same_name_keep_their_own_values():
+    student, teacher = (nn.Dense(1, in_units=1, use_bias=False, prefix="net_") for _ in range(2))
+    student.initialize(mx.init.Constant(2))
+    teacher.initialize(mx.init.Constant(5))
+    batcher = mxbridge.MicroBatcher(student.collect_params(), mx.cpu(), micro_batch=2)
+    losses = batcher.backward(lambda x: student(x) * teacher(x), mx.nd.ones((4, 1)))
+    assert (losses.sum().asscalar(), student.weight.grad().asscalar()) == (40, 20)
+
+
 def test_fields_reach_the_loss_as_they_were_meant():
     net = nn.Dense(1, in_units=1, use_bias=False)
     net.initialize(mx.init.Constant(2))

@@ -5,7 +5,9 @@ import logging
 import random
 import subprocess
 import sys
+import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ from mxnet.autograd import backward as imported_backward
 from mxnet.gluon import nn
 
 import mxbridge
+from mxbridge.memory.planner import Planner
 from mxbridge.slicing.step import Step
 
 ROWS = 10
@@ -262,10 +265,45 @@ def symbol_block(run):
     run.train(lambda x: contrastive(net(x)))
 
 
+def odd_outputs(run):
+    def code(F, layer, x, unused):
+        y = layer(x)
+        return y, y, x, F.split(y, 2), F.stop_gradient(y)
+
+    before, net = run.block(dense(), plain=True), run.block(Net(code, nn.Dense(4, in_units=4)))
+
+    def loss_of(x):
+        y, same, own, (left, right), stopped = net(before(x), x)
+        return y * same.tanh() * own * stopped + (left * right).sum()
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Gluon's, of the unused input.
+        run.train(loss_of)
+
+
+def a_thread_for_each_device(run):
+    ctx = devices("cpu", 2)
+    net = run.block(normed(), ctx)
+    trainer = gluon.Trainer(run.params(), "sgd", SGD)
+
+    def work(x):
+        with autograd.record():
+            loss = net(x).tanh()
+        loss.backward()
+        return loss
+
+    with ThreadPoolExecutor(2) as threads:
+        for each in map, threads.map, threads.map:  # Gluon's first call isn't thread-safe.
+            run.seen += each(work, gluon.utils.split_and_load(run.data(16, 4), ctx))
+            mx.nd.waitall()
+            trainer.step(16)
+
+
 LOOPS = [
     *(any_loss, convolutions, several_devices, added_gradients, inputs_and_outputs, called_twice),
     *(called_plain_and_staged, chain, chain_between_plain_blocks, gradient_of_the_input),
-    *(adversaries, retained_graph, asks_for_the_mode, time_major, symbol_block),
+    *(adversaries, retained_graph, asks_for_the_mode, time_major, symbol_block, odd_outputs),
+    a_thread_for_each_device,
 ]
 
 
@@ -322,6 +360,24 @@ def test_a_limit_takes_slices_in_training_and_in_prediction(alike, steps):
     assert len(steps) == 5 and all(len(layout.slices) > 1 for layout in steps)
 
 
+@pytest.mark.parametrize(
+    ("options", "sizes"),
+    [({"micro_batch": 3}, [ROWS] * 3), ({"memory_limit": "1GiB"}, [ROWS, 7, 8, 2])],
+)
+def test_a_repeated_call_or_a_smaller_plain_one_is_not_planned_again(monkeypatch, options, sizes):
+    made, graph = [], Planner.graph
+    monkeypatch.setattr(Planner, "graph", lambda *args: made.append(graph(*args)) or made[-1])
+    run = Run(options, False)
+    net = run.block(normed())
+    counts = []
+    for rows in sizes:
+        with autograd.record():
+            y = net(run.data(rows, 4))
+        y.backward()
+        counts.append(len(set(made)))
+    assert len(set(counts)) == 1
+
+
 def test_dropout_has_one_mask_in_both_passes():
     net = stack(nn.Dense(50, in_units=1, use_bias=False), nn.Dropout(0.5))
     net.initialize(mx.init.One())
@@ -360,17 +416,27 @@ def test_code_that_symbols_would_change_runs_as_it_is(alike, caplog, code):
     assert caplog.text.count("so the HybridBlocks inside it are sliced") == 1
 
 
+def test_a_hybridized_block_whose_shapes_depend_on_values_runs_whole(alike, caplog):
+    def loop(run):
+        code = lambda F, layer, x: F.contrib.boolean_mask(layer(x), F.sum(x, axis=1) > 0)  # noqa: E731
+        run.seen.append(run.block(Net(code, nn.Dense(2, in_units=4)))(run.data(ROWS, 4)))
+
+    with caplog.at_level(logging.INFO, "mxbridge"):
+        alike(loop, hybrid=True, staged=False)
+    assert "depend on its values), so it runs whole" in caplog.text
+
+
 def test_a_block_keeps_its_state_and_its_hooks(alike):
     class Counting(nn.Block):
         def __init__(self, keeps):
             super().__init__()
-            self.layer, self.calls, self.keeps, self.kept = dense(), 0, keeps, []
+            self.layer, self.calls, self.keeps, self._kept = dense(), 0, keeps, []
 
         def forward(self, x):
             self.calls += 1
             y = self.layer(x) * self.calls
             if self.keeps:
-                self.kept.append(y)
+                self._kept.append(y)
             return y
 
     def loop(run):
@@ -378,7 +444,7 @@ def test_a_block_keeps_its_state_and_its_hooks(alike):
         for block in counting, hooked.layer[0]:
             block.register_forward_hook(lambda block, inputs, output: run.seen.append(output))
         run.train(lambda x: counting(x) * keeping(x) + hooked(x))
-        run.seen += keeping.kept
+        run.seen += keeping._kept
 
     alike(loop)
 
@@ -469,14 +535,49 @@ print(loss.sum().asscalar())
 """
 
 
+def launched(folder, text, *flags):
+    """A script's run in stock, and its run with the flags."""
+    (script := folder / "train.py").write_text(text)
+    commands = ([sys.executable, "-m", "mxbridge", *own, script] for own in ((), flags))
+    return [subprocess.run(each, capture_output=True, text=True) for each in commands]
+
+
+def numbers(done):
+    assert done.returncode == 0, done.stderr
+    return [float(word) for word in done.stdout.split()]
+
+
 @pytest.mark.slow
 def test_the_launcher_slices_an_unedited_script(tmp_path):
-    (script := tmp_path / "train.py").write_text(SCRIPT)
-    stock, limited = (
-        subprocess.run(
-            [sys.executable, "-m", "mxbridge", *flags, script], capture_output=True, text=True
-        )
-        for flags in ([], ["--memory-limit", "3MiB"])
-    )
+    stock, limited = launched(tmp_path, SCRIPT, "--memory-limit", "3MiB")
     assert "runs its 1000 rows in slices" in limited.stderr, limited.stderr
-    assert float(limited.stdout) == pytest.approx(float(stock.stdout), rel=1e-10)
+    assert numbers(limited) == pytest.approx(numbers(stock), rel=1e-10)
+
+
+MIXED = """
+import mxnet as mx
+from mxnet.contrib import amp
+mx.random.seed(0)
+amp.init(target_precision_ops=["tanh"])  # A CPU has no float16 FullyConnected.
+net = mx.gluon.nn.HybridSequential()
+net.add(mx.gluon.nn.Embedding(5, 3), mx.gluon.nn.HybridLambda("tanh"))
+net.initialize(mx.init.Normal(1))
+trainer = mx.gluon.Trainer(net.collect_params(), "sgd", {"learning_rate": 1})
+amp.init_trainer(trainer)
+for step in range(8):
+    net.hybridize(step > 3)
+    with mx.autograd.record():
+        y = net(mx.nd.arange(10) % 5)
+        with amp.scale_loss(y.square().sum(axis=1), trainer) as scaled:
+            mx.autograd.backward(scaled)
+    trainer.step(10)
+assert y.dtype.__name__ == "float16"
+print(trainer._amp_loss_scaler.loss_scale, *net[0].weight.data().asnumpy().ravel())
+"""
+
+
+@pytest.mark.slow
+def test_amp_casts_and_scales_as_in_stock(tmp_path):
+    stock, limited = launched(tmp_path, MIXED, "--micro-batch", "3")
+    assert "runs its 10 rows in slices" in limited.stderr, limited.stderr
+    assert numbers(limited) == pytest.approx(numbers(stock), abs=2e-3)
