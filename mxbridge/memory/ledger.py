@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import math
 import os
 import threading
@@ -156,6 +157,9 @@ class Account:
         self.announced: set[Hashable] = set()
         #: Bytes that a Gluon loop holds on each device until its next backward pass.
         self.recorded: dict[object, float] = {}
+        #: The bytes that whole shares must leave for other buckets' slices. Taking turns with
+        #: those would cost more than running in slices too.
+        self.sliced = 0
         self._residents: collections.OrderedDict[Hashable, _Resident]
         self._empty()
 
@@ -201,10 +205,13 @@ class Account:
             key = ctx, fresh.limit if "%" not in str(self.memory_limit) else self.memory_limit
             self.ledgers[ctx] = fresh if self._alone else _LEDGERS.setdefault(key, fresh)
             self.ledgers[ctx].accounts.add(self)
-        before = len(self._weights), self.wish, self._extra
-        self._weights.update((weight.name, weight) for weight in weights)
+        before = dict(self._weights), self.wish, self._extra
+        # A predictor may share the weights that another module trains.
+        self._weights.update(
+            (each.name, each) for each in weights if each.trained or each.name not in self._weights
+        )
         self.wish, self._extra = max(self.wish, wish), max(self._extra, extra)
-        if before != (len(self._weights), self.wish, self._extra):
+        if before != (self._weights, self.wish, self._extra):
             self.updates = self._updates
 
     def declare_only(self, weights: Sequence[Weight]) -> None:
@@ -218,7 +225,7 @@ class Account:
             weights, copies = list(self._weights.values()), self.devices.count(ctx)
             own = sum(gpu.taken(each.size, ctx) for each in weights) * copies
             gradients = sum(gpu.taken(each.size, ctx) for each in weights if each.trained) * copies
-            slack = self.limit / 50 if self.limit < math.inf else 0
+            slack = self.limit / 50 if self.limit < math.inf and not self._alone else 0
             costs = self._updates.costs(weights, self._updates.devices or self.devices, ctx, slack)
             self._fixed[ctx] = Need(ctx, 0, own, gradients, *costs, self._extra, 0)
         return self._fixed[ctx]
@@ -242,7 +249,7 @@ class Account:
         """The bytes for one more step's executors. ``whole`` ones keep all their activations."""
         pending = [plan for step, plan in self.steps.items() if step.pending and plan.layout.keeps]
         held = sum(plan.bytes_on(device) for plan in pending if device < len(plan.layout.shares))
-        return self._room(device, fair) - held
+        return self._room(device, fair) - held - whole * self.sliced
 
     def _room(self, device: int, fair: bool) -> float:
         ctx = self.devices[device]
@@ -250,9 +257,18 @@ class Account:
 
     def misfit(self, layout: Layout, device: int) -> float:
         """The part of a layout's activations that wouldn't fit in the arrays that are there."""
-        wanted, there = footprint(layout, device, self.devices[device]), self._footprints[device]
+        wanted, there = footprint(layout, device), self._arrays_for(layout, device)
         larger = wanted > np.pad(there, (0, len(wanted)))[: len(wanted)]
         return float(wanted[larger].sum() / max(1, wanted.sum()))
+
+    def _arrays_for(self, layout: Layout, device: int) -> np.ndarray:
+        """The footprint of what is bound. Under a limit, only of what has all the same arrays.
+
+        Prediction has fewer than any training that is cut in the same way.
+        """
+        alike = 0 if not self.ledgers else None if layout.program.requests else 2
+        own = [(kind, each) for (at, kind), each in self._footprints.items() if at == device]
+        return _largest([each for kind, each in own if kind[:alike] == layout.kind[:alike]])
 
     def binding(
         self, plan: Plan, replicas: Sequence[Replica], owner: object, pinned: bool
@@ -277,7 +293,7 @@ class Account:
 
     def clear(self) -> None:
         """Free all executors, apart from those of a step that awaits its backward pass."""
-        had = len(self._footprints[0])
+        had = bool(self._footprints)
         for step in self.steps:
             step.vacate()
         self._empty()
@@ -296,7 +312,7 @@ class Account:
     def _empty(self) -> None:
         self.workspace, self._residents = Workspace(), collections.OrderedDict()
         self.held: dict[mx.Context, float] = collections.defaultdict(float)
-        self._footprints = [np.zeros(0, np.int64)] * len(self.devices)
+        self._footprints: dict[tuple[int, tuple[int, ...]], np.ndarray] = {}
 
     def _make_room(self, plan: Plan, lane: int) -> None:
         layout, busy = plan.layout, range(len(plan.layout.shares))
@@ -313,11 +329,8 @@ class Account:
                 self.held[ledger.ctx] += size
                 ledger.temporary = max(ledger.temporary, plan.readings[device].lasting)
         for device in busy:
-            new, old = footprint(layout, device, self.devices[device]), self._footprints[device]
-            size = max(len(new), len(old))
-            self._footprints[device] = np.maximum(
-                *(np.pad(a, (0, size - len(a))) for a in (new, old))
-            )
+            old = self._footprints.get((device, layout.kind), ())
+            self._footprints[device, layout.kind] = _largest([old, footprint(layout, device)])
 
     def _growth(self, plan: Plan, device: int, misfit: float) -> float:
         _, total, private, lasting, _ = plan.readings[device]
@@ -350,7 +363,8 @@ class Account:
 
     def _trim(self, layout: Layout, misfits: bool) -> None:
         """As in stock, all executors use the same activations. A larger shape starts anew."""
-        if misfits and footprint(layout, 0, self.devices[0]).sum() > self._footprints[0].sum():
+        there = _largest([each for (device, _), each in self._footprints.items() if not device])
+        if misfits and footprint(layout, 0).sum() > there.sum():
             self.clear()
         spare = [(key, each.plan) for key, each in self._residents.items() if not each.pinned]
         total = 0
@@ -358,3 +372,8 @@ class Account:
             total += plan.readings[0].footprint
             if total > _SPARE_BYTES or count >= _MOST_SPARE:
                 self._release(key)
+
+
+def _largest(footprints: Sequence[Any]) -> np.ndarray:
+    """The arrays that would do for each of these footprints."""
+    return np.array([max(each) for each in itertools.zip_longest(*footprints, fillvalue=0)])

@@ -18,6 +18,7 @@ from .planner import Options, Planner
 from .report import MemoryPlan
 from .search import Way, largest_where
 from .sizes import host_bytes
+from .trial import footprint
 from .updates import Updates
 
 _UNLIMITED = 2**60
@@ -79,16 +80,22 @@ def plan_memory(
     if memory_limit is None:
         return MemoryPlan(needs)
 
-    def fits(size: int) -> bool:
-        other = Form(planner.graph(with_rows(descs, size)), size, for_training, for_training)
-        whole = planner.layout(other, Way(way.recomputes, None))
-        found = (search.need(whole, d, search.estimate(whole, d)) for d in range(len(whole.shares)))
-        return all(need.total <= account.limit for need in found)
+    def form_for(size: int) -> Form:
+        return Form(planner.graph(with_rows(descs, size)), size, for_training, for_training)
 
-    whole = Way(way.recomputes, None)
-    search.explore(
-        whole, [max(planner.arranger.counts(rows))], min(room, account.limit), always=True
-    )
+    def fits(size: int) -> bool:
+        other = planner.layout(form_for(size), whole)
+        found = (search.need(other, d, search.estimate(other, d)) for d in range(len(other.shares)))
+        launches = not gpu.is_gpu(first) or other.shares[0].rows <= gpu.most_rows(form.graph)
+        return launches and all(need.total <= account.limit for need in found)
+
+    # Trials on a small batch would say little about the largest.
+    whole, room = Way(way.recomputes, None), min(room, account.limit)
+    times = min(room, _ENOUGH) // footprint(planner.layout(form, whole), 0).sum()
+    larger = form if form.graph.fixed else form_for(rows * max(1, int(times)))
+    share = max(planner.arranger.counts(larger.rows))
+    share = min(share, gpu.most_rows(form.graph)) if gpu.is_gpu(first) else share
+    planner.search(larger, _ones(larger)).explore(whole, [share], room, always=True)
     bound = next(size for size in (rows << n for n in range(32)) if size >= 2**24 or not fits(size))
     return MemoryPlan(needs, int(account.limit), largest_where(fits, 0, bound))
 

@@ -142,6 +142,10 @@ class Planner:
             plan, way = self._inherited(form) or self._choose(form, inputs)
             self._check_host(plan)
             self._announce(plan)
+            program, size = plan.layout.program, plan.bytes_on(0)
+            cheap = form.learns and not any(map(program.repeats, program.stages))
+            if cheap and not plan.layout.keeps and size > self.account.sliced:
+                self.account.sliced, Account.version = size, Account.version + 1
             _forget_oldest(self._plans, _MOST_PLANS)
         assert way is not None
         self._plans[form] = plan, way, Account.version

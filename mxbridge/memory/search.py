@@ -60,7 +60,8 @@ class Search:
             [(node["op"], inputs_of(node)) for node in graph.nodes],
             list(graph.weights.values()),
         )
-        self._outline = zlib.crc32(repr((outline, list(layout.program.requests))).encode())
+        trained = [name in layout.program.requests for name in graph.network.arguments]
+        self._outline = zlib.crc32(repr((outline, trained)).encode())
 
     def best(self, fair: bool) -> tuple[Plan, Way] | None:
         """The whole share, then the whole share recomputed, and then the largest slices."""
@@ -284,16 +285,8 @@ class Search:
         )
 
     def _curve(self, layout: Layout) -> Curve:
-        way = [stage.keeps for stage in layout.program.stages[:1]], layout.direct, layout.recomputes
-        whole = sum(stage.whole for stage in layout.program.stages), len(layout.program.totals) > 0
-        key = (
-            self._outline,
-            repr(way),
-            whole,
-            layout.workspace,
-            self._is_train,
-            self._devices[0].device_type,
-        )
+        device_type = self._devices[0].device_type
+        key = self._outline, layout.kind, layout.workspace, self._is_train, device_type
         return CURVES.setdefault(key, Curve(gpu.PAGE * gpu.is_gpu(self._devices[0])))
 
     def _bound(self, size: int) -> int:

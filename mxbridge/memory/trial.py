@@ -45,10 +45,11 @@ class Reading(NamedTuple):
     on_host: int = 0
 
 
-def footprint(layout: Layout, device: int, ctx: mx.Context) -> np.ndarray:
+def footprint(layout: Layout, device: int, ctx: mx.Context | None = None) -> np.ndarray:
     """The size of each array that a device's executors have at once, largest first.
 
     The executors take less, because they reuse arrays, or more, because operators have scratch.
+    With ``ctx``, the sizes are rounded up as its pool does.
     """
     program, graph = layout.program, layout.program.graph
     kept: list[int] = []
@@ -58,7 +59,7 @@ def footprint(layout: Layout, device: int, ctx: mx.Context) -> np.ndarray:
         sizes = program.sizes_of(stage)
         for rows in runs if stage.keeps else sorted(runs)[-1:]:
             rows = layout.filled if stage.whole and layout.filled else rows
-            own = [gpu.taken(max(1, size * rows // graph.rows), ctx) for size in sizes]
+            own = [gpu.taken(max(1, size * rows // graph.rows), ctx or mx.cpu()) for size in sizes]
             kept.extend(own) if stage.keeps else in_turn.append(own)
     largest = [max(each) for each in itertools.zip_longest(*in_turn, fillvalue=0)]
     return np.array(sorted(kept + largest, reverse=True), np.int64)

@@ -238,7 +238,8 @@ class Binding:
         for share in layout.shares:
             self._add_stand_ins(share.device)
         self.runs = self._make_runs()
-        with fusion(self.mirrors), contextlib.nullcontext() if layout.direct else _quietly():
+        as_in_stock = layout.direct and program.requests
+        with fusion(self.mirrors), contextlib.nullcontext() if as_in_stock else _quietly():
             self._bind_all()
 
     @functools.cached_property

@@ -57,6 +57,13 @@ class Layout(NamedTuple):
         """Whether all its activations stay on the devices until the backward pass."""
         return all(stage.keeps for stage in self.program.stages)
 
+    @property
+    def kind(self) -> tuple[int, ...]:
+        """Layouts of one kind have the same arrays in other sizes, such as a model's buckets."""
+        whole = [stage.whole for stage in self.program.stages]
+        learns, gathers = bool(self.program.requests), bool(self.program.totals)
+        return self.direct, self.keeps, self.recomputes, learns, gathers, sum(whole)
+
     def shape_of(self, entry: Entry, rows: int, span: int) -> Shape:
         """An array's shape in a run of ``rows`` rows, within a span of ``span``."""
         program = self.program

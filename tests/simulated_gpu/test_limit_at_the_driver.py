@@ -74,7 +74,7 @@ def test_a_plan_covers_each_kvstores_buffers(simulate, options):
 
 def test_auto_reads_what_is_free_also_after_an_earlier_module(simulate):
     taken = simulate(jobs.auto_twice, settings={"count": 1, "mib": 1024, "context_mib": 200})
-    assert all(200 + 824 / 2 <= each <= 1024 for each in taken)
+    assert all(200 + 424 / 2 <= each <= 624 for each in taken)  # cuDNN's code takes 400.
 
 
 def test_auto_counts_weights_once(simulate):
