@@ -11,7 +11,7 @@ import mxbridge
 
 # isort: split
 import mxnet as mx
-from mxnet import gluon
+from mxnet import autograd, gluon
 
 BATCH_SIZE = 512
 
@@ -45,15 +45,18 @@ def with_module(ctx, limit, train, test):
     return module.score(test, "acc")[0][1]
 
 
-def with_gluon(ctx, train, test):
+def with_gluon(ctx, limit, train, test):
     net, loss = network(), gluon.loss.SoftmaxCrossEntropyLoss()
     net.initialize(mx.init.Xavier(), ctx)
+    mxbridge.sliced(net, memory_limit=limit)
     trainer = gluon.Trainer(net.collect_params(), "sgd", {"learning_rate": 1})
-    batcher = mxbridge.MicroBatcher(net.collect_params(), ctx, micro_batch=64)
     for _ in range(3):
         for batch in train:
-            losses = batcher.backward(lambda x, y: loss(net(x), y), batch)
-            trainer.step(len(losses))
+            images, labels = mxbridge.split_batch(batch, ctx)
+            with autograd.record():
+                losses = [loss(net(x), y) for x, y in zip(images, labels)]
+            autograd.backward(losses)
+            trainer.step(len(batch[0]))
     accuracy = mx.metric.Accuracy()
     for images, labels in mxbridge.DataIterLoader(test, ctx=ctx):
         accuracy.update(labels, [net(x) for x in images])
@@ -67,11 +70,10 @@ def main():
     limit = parser.parse_args().memory_limit
     ctx = gpus or [mx.cpu(1), mx.cpu(2)]
     mx.random.seed(0)
-    # The last batch has a single row, so a device is idle for it.
-    train = gluon.data.DataLoader(stripes(3 * BATCH_SIZE + 1, seed=0), BATCH_SIZE)
+    train = gluon.data.DataLoader(stripes(3 * BATCH_SIZE + 75, seed=0), BATCH_SIZE)
     test = gluon.data.DataLoader(stripes(200, seed=1), 64)
     print(f"Module accuracy: {with_module(ctx, limit, train, test):.3f}")
-    print(f"Gluon accuracy: {with_gluon(ctx, train, test):.3f}")
+    print(f"Gluon accuracy: {with_gluon(ctx, limit, train, test):.3f}")
 
 
 if __name__ == "__main__":

@@ -179,7 +179,8 @@ class _BlockModel(GluonModel):
         """None for a call that is known to be untraceable."""
         if not (autograd.is_recording() or _RECORDINGS):
             self.account.end_step()
-        kind = autograd.is_recording(), autograd.is_training(), *((a.ndim, a.dtype) for a in arrays)
+        mode = autograd.is_recording(), autograd.is_training(), getattr(block, "_active", False)
+        kind = mode, *((array.ndim, array.dtype) for array in arrays)
         sizes = tuple(size for array in arrays for size in array.shape)
         if (kind, sizes) not in self._needs:
             for (other, larger), need in self._needs.items():  # A smaller call fits too.
@@ -293,12 +294,8 @@ class StagedCall(autograd.Function):
         self._is_np = mx.is_np_shape()
         self.is_synchronized = form.is_train and any(map(is_synchronized, form.graph.nodes))
         #: The trained parameters' own arrays, each with its ``grad_req``.
-        self.trained = [
-            (param.data(ctx), param.grad_req)
-            for param in traced.params
-            for ctx in model.options.devices
-            if param._grad
-        ]
+        pairs = itertools.product(traced.params, model.options.devices)
+        self.trained = [(param.data(ctx), param.grad_req) for param, ctx in pairs if param._grad]
         with autograd.pause():
             [self.token] = for_gluon([mx.nd.zeros(1, next(iter(traced.inputs.values())).context)])
             if form.learns:
@@ -328,11 +325,8 @@ class StagedCall(autograd.Function):
             head.wait_to_read()
         return mx.nd.zeros(1, self.token.context)
 
-    def run_stages(self, begun: set[int], retain: bool) -> list[tuple[NDArray, NDArray]]:
-        """Add to the parameters' gradients. Return each of ``inputs`` with its gradient.
-
-        :param begun: The ids of the parameters' arrays whose gradients are this pass's already.
-        """
+    def run_stages(self, retain: bool) -> list[tuple[NDArray, NDArray]]:
+        """Add to the parameters' gradients. Return each of ``inputs`` with its gradient."""
         program = self._step.layout.program
         if self._is_spent and any(stage.keeps for stage in program.stages):
             if any(map(draws, program.graph.nodes)):
@@ -343,9 +337,6 @@ class StagedCall(autograd.Function):
             self._step = self._prepared.step()  # The first pass has overwritten the activations.
         step, self._is_spent = self._step, True
         with _LOCK, autograd.pause(), mx.util.np_array(False):
-            stale = [a for a, request in self.trained if request == "write" and id(a) not in begun]
-            Gradients(array.grad.as_nd_ndarray() for array in stale).zero()
-            begun.update(id(array) for array, _ in self.trained)
             step.backward({n: [(step.layout.spans[0], h)] for n, h in enumerate(self._heads)})
             step.pending = retain
             found = [(a, step.whole_input_gradient(name)) for name, a in self.inputs.items()]
@@ -410,31 +401,32 @@ def _backward(
     """Each chained call's inputs become further heads. One last pass then serves plain Gluon."""
     heads, reached = arrays_in(heads), []
     grads = [head_grads] if isinstance(head_grads, NDArray) else head_grads or [None] * len(heads)
-    begun: set[int] = set()
-    behind = _variables_behind(heads if _CALLS else [])
-    for call in _calls():
-        reached += [call] * (call.names <= behind)
-        if call.names <= behind and call.inputs:
+    behind, written = _variables_behind(heads if _CALLS else []), {}
+    for call in (call for call in _calls() if call.names <= behind):
+        reached.append(call)
+        fresh = {id(a): a for a, how in call.trained if how == "write" and id(a) not in written}
+        with autograd.pause():
+            Gradients(array.grad.as_nd_ndarray() for array in fresh.values()).zero()
+        written.update(fresh)
+        if call.inputs:
             _stock_grad(heads, [call.token], grads, True, False, train_mode)[0].wait_to_read()
-            for array, gradient in call.run_stages(begun, retain_graph):
+            for array, gradient in call.run_stages(retain_graph):
                 heads, grads = [*heads, array], [*grads, gradient]
                 behind |= _variables_behind([array])
 
-    trained = {id(array): (array, request) for call in reached for array, request in call.trained}
     # The last pass overwrites the gradient of a parameter that plain Gluon has used too.
-    shared = [a for a, r in trained.values() if r == "write" and _variables_behind([a]) <= behind]
+    shared = [array.grad for array in written.values() if _variables_behind([array]) <= behind]
     with autograd.pause():
-        earlier = [(a.grad, a.grad.copyto(mx.cpu())) for a in shared if id(a) in begun]
+        earlier = [gradient.copyto(mx.cpu()) for gradient in shared]
         _stock_backward(heads, grads, retain_graph, train_mode)
-        for gradient, term in earlier:
+        for gradient, term in zip(shared, earlier):
             (gradient + term.as_in_context(gradient.context)).copyto(gradient)
-    begun.update(map(id, shared))
     for call in reached:
         call.token.grad.wait_to_read()
         if not call.inputs:
-            call.run_stages(begun, retain_graph)
-    for array, _ in trained.values():
-        array._fresh_grad = True  # Trainer refuses a gradient that no backward pass has touched.
+            call.run_stages(retain_graph)
+        for array, _ in call.trained:
+            array._fresh_grad = True  # Trainer refuses a gradient that no pass has touched.
     with _LOCK:
         _CALLS.difference_update(() if retain_graph else reached)
         for account in list(_ACCOUNTS.values()):
