@@ -21,8 +21,7 @@ from mxnet.rnn import BucketSentenceIter
 from ...batch.arrays import DENSE, as_numpy, csr_parts, is_csr
 from ...datasets.hdf5 import HDF5Dataset
 from ...datasets.recordio import RecordFile
-from ...fetch.datasets import Layers, Unknown, columns_of
-from ...fetch.images import encoded_images
+from ...fetch.datasets import Layers, Unknown, columns_of, encoded_images
 from ...sources.base import len_of, too_short
 from ...sources.inspection import held_by
 from ..sources import OpenSource
