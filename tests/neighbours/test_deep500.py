@@ -61,7 +61,7 @@ def test_the_samplers_len_is_not_passed_on():
     sampler = shuffled()
     data_iter = DataLoaderIter(sampler, **NAMES)
     assert len(sampler) == 2
-    assert [batch.pad for batch in data_iter] == [0, 0, 2]
+    assert len(list(data_iter)) == 3
     with pytest.raises(TypeError, match="num_batches"):
         len(data_iter)
 

@@ -152,10 +152,10 @@ def test_a_gluon_loop_trains_on_the_endless_loader():
 @pytest.mark.parametrize(
     "make", [finite, lambda: as_stacked_batches(series(10), batch_size=4)], ids=["mxnet", "numpy"]
 )
-def test_strings_and_dates_are_left_out(make):
+def test_strings_arrive_and_dates_are_left_out(make):
     assert {"start", "item_id"} < set(next(iter(make())))
     batches = list(DataIterLoader(make(), as_dict=True))
-    assert [list(batch) for batch in batches] == [["level", "target"]] * 3
+    assert [list(batch) for batch in batches] == [["item_id", "level", "target"]] * 3
     assert batches_of((batch["target"], batch["level"]) for batch in batches) == cut(range(10), 4)
 
 

@@ -102,7 +102,7 @@ def test_dict_samples_match_by_key_and_their_strings_are_left_alone():
     samples = [{"path": f"{y}.png", "y": y, "x": x} for x, y in dataset()]
     seen, _ = through_module(DataLoader(samples, 4), data_name="x", label_name="y")
     assert seen == [list(range(10))]
-    assert list(DataIterLoader(DataLoader(samples, 4), as_dict=True).peek()) == ["y", "x"]
+    assert list(DataIterLoader(DataLoader(samples, 4), as_dict=True).peek()) == ["path", "y", "x"]
 
 
 class Shards(IterableDataset):
@@ -211,7 +211,7 @@ def test_setting_the_samplers_epoch_counts_from_the_first_pass():
 
 
 def test_a_set_smaller_than_a_batch_is_padded_to_it():
-    it = DataLoaderIter(DataLoader(dataset(5), 8))
+    it = DataLoaderIter(DataLoader(dataset(5), 8), last_batch="pad")
     assert (it.batch_size, next(it).pad) == (8, 3)
 
 
