@@ -26,7 +26,7 @@ from ..batch.record import Batch
 from ..batch.shares import fair_shares, module_shares
 from ..sources.inspection import shadowed
 from ..stream import Stream
-from ..stream.last_batch import ReaderNeeds, repeats_error
+from ..stream.last_batch import ReaderNeeds, check_split, repeats_error
 from ..stream.pipeline import Pipeline
 
 _VERBS = {
@@ -69,8 +69,10 @@ def meet_fit(has_labels: bool, size: int) -> None:
     frame = _caller("__getattr__", "<listcomp>", "provide_label")
     if frame.f_code is BaseModule.fit.__code__:
         module = frame.f_locals["self"]
-        if not (has_labels or module.binded) and type(module).bind.__module__.startswith("mxnet."):
-            raise _no_labels("fit")  # Stock would fail on a bare assertion.
+        if not module.binded and type(module).bind.__module__.startswith("mxnet."):
+            if not has_labels:
+                raise _no_labels("fit")  # Stock would fail on a bare assertion.
+            check_split(size, getattr(module, "_work_load_list", None) or [1])
         # A loop of the user's has ended on a short batch, and rescale_grad comes from this.
         if (group := _stock_group(module)) and group._default_execs:
             group.batch_size = size

@@ -64,20 +64,13 @@ class LastBatch:
             arrays.with_length(widest.get(name, own), axis, self.size)
             for name, own, axis in zip(first.names, first.shapes, self._axes)
         ]
-        if self._for_module and not self._splits(self.size):
-            larger = next(filter(self._splits, range(size, size + 4096)), None)
-            raise ValueError(
-                f"Module can't split a batch of {size} rows over {len(self._loads)} devices: it "
-                "would leave one without rows. Use "
-                + (f"a batch size of {larger}" if larger else "a more even work_load_list")
-                + ", or fewer devices."
-            )
+        if self._for_module:
+            check_split(self.size, self._loads)
         if self._policy == "discard" and source.lockstep:
             raise ValueError(
                 "with num_parts, last_batch='discard' could drop a step from some parts only, and "
                 "the others would wait for it for ever. Give last_batch='discard' to the sampler."
             )
-
         if source.repeats and not self._for_module:
             raise repeats_error("a Gluon loop")
 
@@ -226,6 +219,16 @@ def joined(pieces: Sequence[tuple[Batch, int, int]], axes: Sequence[int]) -> Bat
     batch.arrays = [a if is_text(a) else to_ndarray("", a, None, True)[0] for a in batch.arrays]
     batch.shapes, batch.offset = list(map(arrays.shape_of, batch.arrays)), pieces[-1][0].offset
     return batch
+
+
+def check_split(size: int, loads: Sequence[float]) -> None:
+    sizes = (n for n in range(size, size + 4096) if len(module_shares(n, loads)) == len(loads))
+    if (least := next(sizes, None)) != size:
+        way_out = f"a batch size of {least}" if least else "a more even work_load_list"
+        raise ValueError(
+            f"Module can't split a batch of {size} rows over {len(loads)} devices: it would leave "
+            f"one without rows. Use {way_out}, fewer devices, or mxbridge.Module."
+        )
 
 
 def repeats_error(reader: str) -> ValueError:

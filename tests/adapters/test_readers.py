@@ -353,6 +353,9 @@ def test_what_stock_would_fail_on_obscurely_is_named():
     with pytest.raises(ValueError, match="score needs labels"):
         ready(module, unlabelled).score(unlabelled, "loss")
 
+    with pytest.raises(ValueError, match=r"12 rows over 8 devices.*batch size of 15"):
+        mx.mod.Module(mlp(), context=cpus(8)).fit(DataLoaderIter([classes(12)]), num_epoch=1)
+
     boxes = DataLoaderIter([(np.ones((4, 5)), np.ones((4, n))) for n in (2, 3)], "a", "b")
     module = mx.mod.Module(mx.sym.var("a").sum(1) + mx.sym.var("b").sum(1), ["a"], ["b"])
     with pytest.raises(
