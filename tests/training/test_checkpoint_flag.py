@@ -63,7 +63,7 @@ def test_buckets_stages_and_dropout_on_three_devices_survive_kills(tmp_path):
     assert f"Resuming from {tmp_path / 'broken' / 'fit-2'}" in resumed.stderr
     places, weights = json.loads(resumed.stdout.splitlines()[-1])
     all_places, expected = json.loads(unbroken.stdout.splitlines()[-1])
-    assert places == all_places[-2:] and weights == expected and weights[0] != weights[1]
+    assert places == all_places[-3:] and weights == expected and weights[0] != weights[1]
 
 
 @pytest.mark.slow

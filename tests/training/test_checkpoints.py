@@ -150,9 +150,9 @@ def test_a_job_survives_any_stops(tmp_path_factory, source, rows, every, stops):
     assert run(folder / "broken", **options)[0] == run(folder / "unbroken", **options)[0]
 
 
-def test_sigterm_saves_at_the_next_batchs_end_even_in_a_long_epoch(tmp_path):
+def test_sigterm_saves_at_the_batchs_end_even_in_a_long_epoch(tmp_path):
     options = {"rows": 8 * 106, "num_epoch": 1, "checkpoint_every": None}
-    assert check_resumes(tmp_path, [(0, 102, terminate)], **options)[0][:2] == [0, 104]
+    assert check_resumes(tmp_path, [(0, 102, terminate)], **options)[0][:2] == [0, 103]
 
 
 def test_a_handler_that_returns_lets_the_job_go_on_and_is_put_back(tmp_path):
@@ -165,7 +165,7 @@ def test_a_handler_that_returns_lets_the_job_go_on_and_is_put_back(tmp_path):
 
     signal.signal(signal.SIGTERM, handler)
     stopped = run(tmp_path / "a", watch=at(0, 1, terminate))
-    assert found == [3]
+    assert found == [2]
     assert stopped == run(tmp_path / "b")
     assert signal.getsignal(signal.SIGTERM) is handler
 
@@ -215,7 +215,7 @@ def test_one_fit_for_each_epoch_resumes_too(tmp_path):
     for stop in (2, 0, crash), (2, 0, terminate):
         with pytest.raises(Crash):
             job(tmp_path / "a", at(*stop))
-    assert resumed_at((2, 2), job, tmp_path / "a") == job(tmp_path / "b")
+    assert resumed_at((2, 1), job, tmp_path / "a") == job(tmp_path / "b")
 
 
 @pytest.mark.parametrize("source", ["array_iter", "workers"])
@@ -331,7 +331,7 @@ def test_the_launchers_folder_serves_each_fit_of_a_script(tmp_path, monkeypatch)
     for stop in (0, 0, crash), (1, 0, terminate):
         with pytest.raises(Crash):
             script(tmp_path / "a", at(*stop))
-    assert resumed_at((1, 2), script, tmp_path / "a") == script(tmp_path / "b")
+    assert resumed_at((1, 1), script, tmp_path / "a") == script(tmp_path / "b")
     assert sorted(path.name for path in (tmp_path / "a").iterdir()) == ["fit-1", "fit-2", "fit-3"]
 
 
@@ -374,7 +374,7 @@ def test_a_bucketing_module_resumes(tmp_path):
         with pytest.raises(Crash):
             job(tmp_path / "a", at(*stop))
     unbroken = job(tmp_path / "b")
-    assert resumed_at((2, 5), job, tmp_path / "a") == unbroken
+    assert resumed_at((2, 4), job, tmp_path / "a") == unbroken
     assert job(tmp_path / "a")[0] == unbroken[0]
 
 
@@ -399,7 +399,7 @@ def test_a_metric_with_a_lambda_or_a_helper_keeps_its_count(tmp_path):
 
     with pytest.raises(Crash):
         job(tmp_path / "a", at(0, 2, terminate))
-    assert resumed_at((0, 4), job, tmp_path / "a") == job(tmp_path / "b")
+    assert resumed_at((0, 3), job, tmp_path / "a") == job(tmp_path / "b")
 
 
 class Tally(mx.metric.EvalMetric):
@@ -495,7 +495,7 @@ def test_real_signals_end_the_process_and_lose_nothing(tmp_path):
         with start(tmp_path / "a", stop=stop) as job:
             assert job.wait(120) == -getattr(signal, stop[2])
         newest = json.loads(max(tmp_path.glob("a/*/checkpoint.json")).read_text())
-        assert newest["batch"] == (stop[1] + 2 if stop[2] == "SIGTERM" else 4)
+        assert newest["batch"] == (stop[1] + 1 if stop[2] == "SIGTERM" else 4)
     resumed = json.loads(start(tmp_path / "a").communicate()[0])
     assert resumed[0] == run(tmp_path / "b", source="workers", devices=2)[0]
 

@@ -22,7 +22,7 @@ from ...batch.arrays import DENSE, as_numpy, csr_parts, is_csr
 from ...datasets.hdf5 import HDF5Dataset
 from ...datasets.recordio import RecordFile
 from ...fetch.datasets import Layers, Unknown, columns_of, encoded_images
-from ...sources.base import len_of, too_short
+from ...sources.base import len_of
 from ...sources.inspection import held_by
 from ..sources import OpenSource
 from ..stock import in_legacy_mode
@@ -116,9 +116,8 @@ class DataOrder:
                 return None
             # The chain would call iter() again, which may reset the iterator.
             batches, passed = itertools.chain([first], iter(lambda: next(rest, None), None)), 0
-        if passed + sum(1 for _ in itertools.islice(batches, trained - passed)) < trained:
-            raise too_short(type(self._train.source).__name__, trained)
-        return batches
+        passed += sum(1 for _ in itertools.islice(batches, trained - passed))
+        return batches if passed == trained else None
 
     def _noting_positions(self, batches: Iterator[DataBatch]) -> Iterator[DataBatch]:
         while True:

@@ -21,6 +21,8 @@ from ..stock import in_legacy_mode
 from .folder import STATES, SYMBOL, WEIGHTS, Checkpoint, is_plain, loads, mapped
 
 DEVICES = "the number of devices"
+#: The settings that decide the slices.
+LIMITS = DEVICES, "memory_limit", "micro_batch", "recompute"
 #: An optimizer's attributes that each process sets for itself.
 _NOT_SAVED = ("aggregate_num", "allow_np_array", "idx2name", "param_dict", "sym_info")
 
@@ -90,7 +92,7 @@ def restore(model: ModuleState, saved: Checkpoint, own: Mapping[str, Any]) -> No
     set_attributes(model.optimizer, own["optimizer"])
     model.set_update_counts(saved.files[STATES], lambda end: loads(end, mx.cpu()), rekeyed)
     # The last bits depend on the slices, and new trials might choose others.
-    if "slices" in own and old[DEVICES] == new[DEVICES]:
+    if all(old.get(name) == new[name] for name in LIMITS):
         model.slice_sizes = own["slices"]
 
 

@@ -29,13 +29,11 @@ from ..stock import in_legacy_mode
 from . import data, model
 from .data import Generators, get_generators, set_generators
 from .folder import WORKERS, Checkpoint, CheckpointFolder, is_plain, loads
-from .model import DEVICES
 from .workers import Sigterm, workers_of
 
 _log = logging.getLogger("mxbridge").info
 #: The moments at which MXNet's generator is seeded. The numbers go into the seeds.
 _RESET, _READ, _CALLBACKS = range(3)
-_MAY_CHANGE = DEVICES, "update_on_kvstore", "memory_limit", "micro_batch", "recompute", "num_epoch"
 #: Holds the launcher's subfolders, while no ``fit`` is running.
 _FOLDERS: list[Iterator[Path]] = []
 
@@ -85,9 +83,7 @@ class Saver(contextlib.ExitStack):
         self._epoch = self._batch = self._steps = 0
         #: This worker's part of the checkpoint that the coming pass goes on from.
         self._resumed: dict[str, Any] | None = None
-        self.resumes_in_validation = self._stopping = self._diverged = False
-        #: The generators before the batch that ``fit`` has read ahead, if a save will follow.
-        self._before_read: Generators | None = None
+        self.resumes_in_validation = self._diverged = False
         self._failed_read: Exception | None = None
 
     def start(self, begin_epoch: int, num_epoch: int) -> int:
@@ -141,8 +137,8 @@ class Saver(contextlib.ExitStack):
 
     def end_batch(self, is_last: bool) -> None:
         """After a batch's callbacks. By then ``fit`` has read the next batch."""
-        if self._stopping or (self._is_due() and not is_last):
-            self._save("batch callbacks", self._before_read)
+        if (stops := self._voted()) or (self._is_due() and not is_last):
+            self._save("batch callbacks", stops, self._before_read)
         if self._failed_read:
             raise self._failed_read
         if not is_last:
@@ -154,7 +150,8 @@ class Saver(contextlib.ExitStack):
 
         def stop_if_told(*_: object) -> None:
             if self._stops_alone():  # Workers may validate on different numbers of batches.
-                self._save("epoch callbacks", before, before)
+                set_generators(before)
+                self._save("epoch callbacks", True, before)
 
         before = get_generators()
         try:
@@ -168,8 +165,7 @@ class Saver(contextlib.ExitStack):
     def end_epoch(self) -> None:
         self._epoch, self._batch, self.resumes_in_validation = self._epoch + 1, 0, False
         self._start_epoch(reset=True)
-        self._stopping = any(self._workers.each(lambda: self._sigterm.pending))
-        self._save("epoch")
+        self._save("epoch", self._workers.vote(lambda: self._sigterm.pending)())
         self._notes["left at"] = self._seed, self._steps, True
 
     def _start_epoch(self, reset: bool) -> None:
@@ -185,8 +181,7 @@ class Saver(contextlib.ExitStack):
             )
         while True:
             self._batch, self._steps = self._batch + 1, self._steps + 1
-            self._stopping = self._voted()
-            self._before_read = get_generators() if self._stopping or self._is_due() else None
+            self._before_read = get_generators()  # A resumed job reads this batch again.
             self._seed_mxnet(_READ)
             try:
                 batch = next(batches, None)
@@ -194,7 +189,6 @@ class Saver(contextlib.ExitStack):
                 # A SIGTERM to the whole process group ends a loader's workers too.
                 if not self._stops_alone():
                     raise
-                self._before_read = self._before_read or get_generators()
                 self._failed_read, batch = error, None
             yield batch
 
@@ -204,8 +198,7 @@ class Saver(contextlib.ExitStack):
         self._voted = self._workers.vote(lambda: self._sigterm.pending)
 
     def _stops_alone(self) -> bool:
-        self._stopping = self._sigterm.pending and self._workers.size == 1
-        return self._stopping
+        return self._sigterm.pending and self._workers.size == 1
 
     def _is_due(self) -> bool:
         return self._every is not None and self._steps % self._every == 0
@@ -215,16 +208,14 @@ class Saver(contextlib.ExitStack):
         entropy = self._seed, self._workers.rank, self._epoch - epochs_back, batch, moment
         mx.random.seed(int(np.random.SeedSequence(entropy).generate_state(1)[0] >> 1))
 
-    def _save(
-        self, after: str, before_read: Generators | None = None, now: Generators | None = None
-    ) -> None:
-        """``after`` is the last thing done. A SIGTERM that was held is delivered afterwards."""
+    def _save(self, after: str, stops: bool, before_read: Generators | None = None) -> None:
+        """``after`` is the last thing done. If the job ``stops``, it then gets its SIGTERM."""
 
         @in_legacy_mode
         def own_state() -> bytes:
             own = {"model": model.own_part(self._state), "data": self._data, "order": order}
             own["metric"] = model.classes(self._metric), model.attributes(self._metric)
-            own["generators"] = before_read, now or get_generators()
+            own["generators"] = before_read, get_generators()
             return pickle.dumps(own, 4)
 
         def write() -> bool:
@@ -237,8 +228,7 @@ class Saver(contextlib.ExitStack):
         order = self._order.state(self._batch)
         states = self._workers.each(own_state)
         self._note_finite(self._workers.first(write))
-        if self._stopping:
-            self._stopping = False
+        if stops:
             self._sigterm.deliver()
 
     def _note_finite(self, finite: bool) -> None:
@@ -285,12 +275,13 @@ class Saver(contextlib.ExitStack):
     def _changes(self, summary: Any, own: Mapping[str, Any], workers: int) -> dict[str, str]:
         """What has been changed on purpose. Any other difference is refused."""
         here, saved, adapter = self._settings, summary["settings"], own["order"]["adapter"]
-        found, allowed = _differences(here, saved), set(_MAY_CHANGE)
+        found = _differences(here, saved)
+        allowed = {*model.LIMITS, "update_on_kvstore", "num_epoch"}
         if here["num_epoch"] != saved.get("num_epoch"):
             allowed.update(key for key in found if "lr_scheduler" in key)
         if summary["version"] == 1:
             allowed.add("batch_norm")
-        if DEVICES in found and 1 in (here[DEVICES], saved[DEVICES]):
+        if model.DEVICES in found and 1 in (here[model.DEVICES], saved[model.DEVICES]):
             allowed.add("loss_scope")  # On one device, both scopes take the same step.
         faults = [text for key, text in found.items() if key not in allowed]
         try:
@@ -335,7 +326,7 @@ def _migrated(summary: Any, own: dict[str, Any], state: ModuleState) -> dict[str
     settings, epochs = summary["settings"], own["order"]["epochs"]
     means = (op.startswith("mean(") or "normalization=batch" in op for op in settings["operators"])
     untold = isinstance(state.settings()["loss_scope"], DefaultScope)
-    if untold and settings[DEVICES] > 1 and any(means):
+    if untold and settings[model.DEVICES] > 1 and any(means):
         raise ValueError(
             "the checkpoint was saved when loss_scope had another default, which may have taken "
             "another step. Pass loss_scope='batch' if every loss is a mean, by "
@@ -346,5 +337,4 @@ def _migrated(summary: Any, own: dict[str, Any], state: ModuleState) -> dict[str
         settings["batch_norm"] = "slice"  # Format 1 was saved when there was no other way.
     own["order"]["starts"] = [{**e, "orders": [], "reset": n > 0} for n, e in enumerate(epochs)]
     own["order"]["passed"] = summary["restart"]
-    del own["model"]["slices"]
     return own
