@@ -30,6 +30,8 @@ TYPE_CODES = {
         ["float32", "float64", "float16", "uint8", "int32", "int8", "int64", "bool"]
     )
 }
+#: The types for :func:`mapped`. MXNet 1.6 can't read bool back from its own DLPack tensor.
+MAPPED_TYPES = TYPE_CODES.keys() - {np.dtype(bool)}
 #: The bytes before an array in a file for :func:`mapped`. They hold MXNet's count of its users.
 FILE_HEADER = 16
 _CPU = 1

@@ -282,7 +282,7 @@ def _lend(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """A worker's ``host.new_field``."""
     count, dtype = math.prod(shape), np.dtype(dtype)
     large = count * dtype.itemsize >= _LARGE_BYTES and count <= host.MAX_ELEMENTS
-    if not (large and dtype in host.TYPE_CODES and os.path.isdir("/proc/self/fd")):
+    if not (large and dtype in host.MAPPED_TYPES and os.path.isdir("/proc/self/fd")):
         return host.empty(shape, dtype)
     size = 1 << (host.FILE_HEADER + count * dtype.itemsize).bit_length()
     for memory, file in [entry for entry in _FILES if len(entry[0]) == size]:

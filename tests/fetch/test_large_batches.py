@@ -10,7 +10,7 @@ import mxnet as mx
 import numpy as np
 import psutil
 import pytest
-from mxnet.gluon.data import ArrayDataset, DataLoader, Dataset
+from mxnet.gluon.data import ArrayDataset, DataLoader, Dataset, SimpleDataset
 from mxnet.gluon.data.vision import transforms as T
 from same_bits import bits
 
@@ -56,6 +56,16 @@ def test_large_fields_are_not_copied_and_a_few_files_serve_a_whole_pass():
             assert file_under(label) is None
             files.add(file_under(data))
     assert None not in files and len(files) <= 12
+
+
+def test_a_large_field_of_any_type_keeps_its_bits():
+    types = [*host.TYPE_CODES, np.dtype("int16")]
+    sample = tuple(np.random.randint(0, 2, 8 * WIDTH).astype(dtype) for dtype in types)
+    dataset = SimpleDataset([0]).transform(lambda _: sample)
+    with DataIterLoader(DataLoader(dataset, 1, num_workers=1)) as loader:
+        [fields] = loader
+    assert [np.dtype(field.dtype) for field in fields] == [*types[:-1], "int32"]
+    assert all(np.array_equal(field.asnumpy()[0], row) for field, row in zip(fields, sample))
 
 
 def test_a_large_batch_is_an_ordinary_array():
