@@ -7,13 +7,15 @@ of the rounds' ratios. MXNet's im2rec imports OpenCV, so "pack" needs opencv-pyt
 from __future__ import annotations
 
 import argparse
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
-from timing import race, speedup
+from timing import race_on, show, speedup
 
 from mxbridge import RecordFile, RecordWriter
 
@@ -66,7 +68,7 @@ def time_reads(folder, size, rounds):
         "walk": lambda: RecordFile(path),
         "loop": read_loop,
     }
-    seconds = race(contenders, rounds)
+    [seconds] = race_on([time.process_time], contenders, rounds)
     ratios = speedup(seconds, "ours", "theirs"), speedup(seconds, "walk", "loop")
     return [f"{size:,} bytes", *(f"{ratio:.1f}x" for ratio in ratios)]
 
@@ -108,22 +110,14 @@ def time_pack(folder, count, side, rounds):
         "our start": lambda: run("mxbridge.records", "--help"),
         "their start": lambda: run(*im2rec, "--help"),
     }
-    seconds = race(contenders, rounds)
+    clocks = [time.perf_counter, lambda: os.times().children_user + os.times().children_system]
+    wall, seconds = race_on(clocks, contenders, rounds)
     assert len(sizes) == 1, sizes
     for name, start in ("ours", "our start"), ("theirs", "their start"):
         seconds[f"{name}, net"] = np.subtract(seconds[name], statistics.median(seconds[start]))
-    ratios = speedup(seconds, "ours", "theirs"), speedup(seconds, "ours, net", "theirs, net")
-    title = f"{count:,} of {len(jpeg) / 1000:.0f} kB"
-    return [title, f"{statistics.median(seconds['ours']):.1f}", *(f"{r:.1f}x" for r in ratios)]
-
-
-def show(rows):
-    """Print a reStructuredText table."""
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    rule = ["=" * width for width in widths]
-    for row in [rule, rows[0], rule, *rows[1:], rule]:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip())
-    print(flush=True)
+    ratios = [speedup(by, "ours", "theirs") for by in (wall, seconds)]
+    ratios.append(speedup(seconds, "ours, net", "theirs, net"))
+    return [f"{count:,} of {len(jpeg) / 1000:.0f} kB", *(f"{ratio:.1f}x" for ratio in ratios)]
 
 
 def alone(function, *args):
@@ -144,8 +138,8 @@ def main():
         head = ["Index", "CPU seconds to open", "Bytes a record, held", "At the peak"]
         rows = [alone(time_large_index, args.lines, shuffled) for shuffled in (False, True)]
     else:
-        head = ["JPEGs", "Seconds", "To im2rec --pass-through", "The same without start-up"]
-        rows = [alone(time_pack, *case, args.rounds) for case in ((50_000, 32), (10_000, 256))]
+        head = ["JPEGs", "To im2rec --pass-through", "By CPU time", "The same without start-up"]
+        rows = [alone(time_pack, *case, args.rounds) for case in ((20_000, 32), (5_000, 256))]
     show([head, *rows])
 
 

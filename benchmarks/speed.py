@@ -12,9 +12,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from timing import race, speedup
+from timing import race, race_on, speedup
 
 import mxbridge
+from mxbridge.batch import host
 
 # isort: split
 import mxnet as mx
@@ -62,14 +63,22 @@ def shuffled(*arrays, batch_size=BATCH):
     return DataLoader(ArrayDataset(*arrays), batch_size, shuffle=True)
 
 
-def bare_take(x, y, batch_size=BATCH):
+def bare_take(x, y, batch_size=BATCH, take=lambda array, rows: np.take(array, rows, 0)):
     def run():
         order = np.random.permutation(len(x))
         for start in range(0, len(x), batch_size):
             indices = order[start : start + batch_size]
-            _ = np.take(x, indices, 0), np.take(y, indices, 0)
+            _ = take(x, indices), take(y, indices)
 
     return run
+
+
+def take_into_ndarray(array, rows):
+    return array.take(rows, 0, host.empty((len(rows), *array.shape[1:]), array.dtype), "clip")
+
+
+def by_cpu(contenders, rounds):
+    return race_on([time.process_time], contenders, rounds)[0]
 
 
 def flat(images, labels):
@@ -95,6 +104,7 @@ def fits(**sources):
 def rows(images, labels):
     import torch
 
+    torch.set_num_threads(1)  # Idle threads spin, which counts as CPU time.
     x, y = flat(images, labels)
     tensors = torch.utils.data.TensorDataset(torch.from_numpy(x), torch.from_numpy(y))
     ours = epoch(mxbridge.DataLoaderIter(shuffled(x, y)))
@@ -105,10 +115,13 @@ def rows(images, labels):
         "PyTorch": torch.utils.data.DataLoader(tensors, BATCH, shuffle=True),
     }
     others = {name: epoch(peer) for name, peer in peers.items()}
-    seconds = race({"ours": ours, "take": bare_take(x, y), **others}, 11)
+    seconds = by_cpu({"ours": ours, **others}, 5)
     for name in peers:
         yield Figure(f"float32 rows, against {name}", speedup(seconds, "ours", name), charted=True)
+    takes = {"take": bare_take(x, y), "into": bare_take(x, y, take=take_into_ndarray)}
+    seconds = by_cpu({"ours": ours, **takes}, 21)
     yield Figure("float32 rows, share of np.take", speedup(seconds, "ours", "take"), "")
+    yield Figure("a bare take into new NDArrays, the same", speedup(seconds, "into", "take"), "")
 
 
 def large_images(images, labels):
@@ -123,16 +136,15 @@ def large_images(images, labels):
     y = labels[:640].astype("float32")
     for size in 32, 64:
         ours = epoch(mxbridge.DataLoaderIter(shuffled(x, y, batch_size=size)))
-        share = speedup(race({"ours": ours, "take": bare_take(x, y, size)}, 15), "ours", "take")
+        share = speedup(by_cpu({"ours": ours, "take": bare_take(x, y, size)}, 9), "ours", "take")
         yield Figure(f"3x224x224 at batch {size}, share of np.take", share, "")
 
 
 def transformed(images, labels):
     for workers in 0, 2:
         ours = mxbridge.DataLoaderIter(normalised(images, labels, workers))
-        seconds = race(
-            {"ours": epoch(ours), "stock": epoch(normalised(images, labels, workers))}, 7
-        )
+        contenders = {"ours": epoch(ours), "stock": epoch(normalised(images, labels, workers))}
+        seconds = (race if workers else by_cpu)(contenders, 3)
         work = f"ToTensor and Normalize, against stock with {workers} workers"
         yield Figure(work, speedup(seconds, "ours", "stock"), charted=True)
 
