@@ -19,7 +19,7 @@ from mxnet.executor import Executor
 from mxnet.ndarray import NDArray
 
 from . import gpu, totals
-from .gradients import Gradients, like, overwritten
+from .gradients import CAN_ADD, Gradients, like, overwritten
 from .layout import Layout, Slice
 from .network import RECOMPUTED, Entry, Shape, is_synchronized
 from .stages import Stage
@@ -164,7 +164,12 @@ class Run:
             name
             for name, array in gradients.items()
             if requests[name] == "add"
-            and (name in unable or array.stype != "default" or array.dtype == np.float16)
+            and (
+                name in unable
+                or not CAN_ADD
+                or array.stype != "default"
+                or array.dtype == np.float16
+            )
         ]
         terms = [binding.term(device, name) for name in by_hand]
         masters = [binding.masters[device].get(name) for name in by_hand]

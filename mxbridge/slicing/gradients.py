@@ -15,8 +15,8 @@ from .network import Node
 
 # Many operators (clip, mean, gemm2...) ignore grad_req="add", or add garbage, without a word.
 # These are tested to add to the gradients of their weights. In 1.6, BatchNorm fails too.
-_TESTED = tuple(map(int, mx.__version__.split(".")[:2])) >= (1, 9)
-_ADDERS = {"BatchNorm", "Convolution", "Embedding", "FullyConnected"} if _TESTED else set()
+CAN_ADD = tuple(map(int, mx.__version__.split(".")[:2])) >= (1, 9)
+_ADDERS = {"BatchNorm", "Convolution", "Embedding", "FullyConnected"}
 # The most arrays that multi_sgd_update takes.
 _AT_ONCE = 60
 

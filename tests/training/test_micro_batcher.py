@@ -205,7 +205,7 @@ def test_parameters_of_the_same_name_keep_their_own_values():
     teacher.initialize(mx.init.Constant(5))
     batcher = mxbridge.MicroBatcher(student.collect_params(), mx.cpu(), micro_batch=2)
     losses = batcher.backward(lambda x: student(x) * teacher(x), mx.nd.ones((4, 1)))
-    assert (losses.sum().asscalar(), student.weight.grad().asscalar()) == (40, 20)
+    assert (losses.asnumpy().sum(), student.weight.grad().asnumpy().item()) == (40, 20)
 
 
 def test_fields_reach_the_loss_as_they_were_meant():
