@@ -69,8 +69,8 @@ class Workers:
         self._workers: list[tuple[Any, socket.socket]] = []
         #: The tasks sent and not yet answered, oldest first: the worker's number and the indices.
         self._pending: deque[tuple[int, Any]] = deque()
-        #: For the thread: the socket of each task in turn, and None when it is to end.
-        self._requests: queue.SimpleQueue[socket.socket | None] = queue.SimpleQueue()
+        #: For the thread: the socket of each task in turn, False after a pass, and None to end.
+        self._requests: queue.SimpleQueue[socket.socket | bool | None] = queue.SimpleQueue()
         self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         #: Arrays that are held until the loop has dropped them, so that the thread frees them.
         self._delivered: list[list[Any]] = []
@@ -117,7 +117,7 @@ class Workers:
                     _send(connection := self._workers[step % count][1], (indices, (*seed, step)))
                     self._requests.put(connection)
                 if not self._pending:
-                    self._delivered.clear()
+                    self._requests.put(False)
                     return
                 answer = self._take(timeout)
             if not isinstance(answer, Batch):
@@ -163,10 +163,11 @@ def _relay(requests: Any, answers: Any, delivered: list[Any], mode: Any) -> None
     mx.util.set_np(*mode)
     for connection in iter(requests.get, None):
         try:
-            wait([connection])
+            ready = connection and wait([connection])
             with forking.receiving:
-                answers.put(_receive(connection))
-                del delivered[:-_BATCHES_IN_USE]
+                if ready:
+                    answers.put(_receive(connection))
+                del delivered[: -_BATCHES_IN_USE if ready else -1]
         except Exception as error:
             answers.put(error)
 
@@ -198,7 +199,6 @@ def _serve(connection: Any, dataset: Any, batchify_fn: Any, mode: Any, generator
     gc.unfreeze()
     generators = generators or _generators()
     gc.freeze()  # The parent's garbage may hold GPU arrays, which a fork must not free.
-    states = [(generator, zlib.crc32(pickle.dumps(generator))) for generator in generators]
     _end_with_parent()
     mx.util.set_np(*mode)
     connection.setblocking(True)
@@ -206,10 +206,10 @@ def _serve(connection: Any, dataset: Any, batchify_fn: Any, mode: Any, generator
     with mx.cpu(), mx.autograd.pause(), contextlib.suppress(EOFError, ConnectionError):
         fetcher, host.new_field = Fetcher(dataset, batchify_fn), _lend
         while True:
-            if not wait([connection], 5):
+            if not wait([connection], 60):
                 _FILES.clear()  # An idle worker gives its memory back.
             indices, seed = _receive(connection)
-            _seed(seed, indices, states)
+            _seed(seed, indices, generators)
             _answer(connection, fetcher, indices)
 
 
@@ -230,10 +230,10 @@ def _end_with_parent() -> None:
     threading.Thread(target=watch, args=(os.getppid(),), daemon=True).start()
 
 
-def _generators() -> list[Any]:
-    """Every generator in this process. A dataset or a transform may draw from any of them."""
+def _generators() -> list[tuple[Any, int]]:
+    """Every generator in this process, with its state's checksum. A dataset may draw from any."""
     kinds = {random.Random, np.random.RandomState, np.random.Generator}
-    return [each for each in gc.get_objects() if type(each) in kinds]
+    return [(rng, zlib.crc32(pickle.dumps(rng))) for rng in gc.get_objects() if type(rng) in kinds]
 
 
 def _seed(seed: tuple[int, ...], indices: Any, states: list[tuple[Any, int]]) -> None:

@@ -133,7 +133,7 @@ def test_closing_in_mid_pass_frees_every_file_and_ends_the_thread():
     assert psutil.Process().num_fds() <= before[0] and threading.active_count() <= before[1]
 
 
-def test_the_training_thread_frees_no_batch_in_mid_pass(monkeypatch):
+def test_the_training_thread_frees_no_batch(monkeypatch):
     threads, free = set(), mx.nd.NDArray.__del__
 
     def watched(array):
@@ -147,6 +147,13 @@ def test_the_training_thread_frees_no_batch_in_mid_pass(monkeypatch):
             patch.setattr(mx.nd.NDArray, "__del__", watched)
             for _ in range(20):
                 next(data_iter)
+    with wide(20) as loader, monkeypatch.context() as patch:
+        del data_iter
+        gc.collect()
+        patch.setattr(mx.nd.NDArray, "__del__", watched)
+        for _ in range(2):
+            for _batch in loader:
+                pass
     assert threads == {"mxbridge-receive"}
 
 
