@@ -3,16 +3,17 @@
     python benchmarks/gluon.py
     make simulate ARGS=benchmarks/gluon.py
 
-On a CPU context it measures memory and time. On a simulated GPU it measures ResNet-50's memory,
+On a CPU context it measures memory and CPU time. On a simulated GPU it measures ResNet-50's memory,
 which takes about 5 GiB on the host.
 """
 
 from __future__ import annotations
 
+import time
 from typing import Callable
 
 from memory import DEVICE, GPUS, MIB, peak, profiling, rows
-from timing import race, speedup
+from timing import race_on, speedup
 
 import mxbridge
 
@@ -51,7 +52,7 @@ def convolutional() -> nn.HybridBlock:
 
 def perceptron() -> nn.HybridBlock:
     net = nn.HybridSequential()
-    net.add(*(nn.Dense(256, activation="relu") for _ in range(12)), nn.Dense(10))
+    net.add(*(nn.Dense(128, activation="relu") for _ in range(12)), nn.Dense(10))
     return net
 
 
@@ -64,7 +65,8 @@ def on_a_cpu(make: Callable[[], nn.HybridBlock], shape: tuple[int, ...]) -> None
     limit = int(stock * MIB / 10)
     ours = peak(lambda: twice(limit))
     limits = {"stock": None, "tenth": limit, "ample": 64 << 30}
-    seconds = race({name: loop(make(), shape, each) for name, each in limits.items()}, 7)
+    steps = {name: loop(make(), shape, each) for name, each in limits.items()}
+    [seconds] = race_on([time.process_time], steps, 7)
     print(
         f"{make.__name__}, {shape[0]} rows: {stock:.0f} MiB in stock, {ours:.1f} MiB under a tenth "
         f"of that, in {speedup(seconds, 'stock', 'tenth'):.2f} times the time (target: 1.5). "
@@ -78,7 +80,7 @@ def small_step() -> None:
         name: loop(perceptron(), (64, 32), limit)
         for name, limit in [("stock", 0), ("ample", 64 << 30)]
     }
-    seconds = race(steps, 500)
+    [seconds] = race_on([time.process_time], steps, 300)
     print(
         f"perceptron, 64 rows, {1000 * min(seconds['stock']):.1f} ms a step. Speed under an ample "
         f"limit: {speedup(seconds, 'ample', 'stock'):.2f} (target: 0.95)"
@@ -101,6 +103,6 @@ if __name__ == "__main__":
         on_a_simulated_gpu()
     else:
         with profiling():
-            on_a_cpu(convolutional, (256, 3, 32, 32))
+            on_a_cpu(convolutional, (256, 3, 16, 16))
             on_a_cpu(perceptron, (16384, 32))
         small_step()

@@ -156,6 +156,7 @@ def several_devices(run):
         with autograd.record():
             losses = [contrastive(net(x)) for x in shares]
         backward(losses)
+        mx.nd.waitall()
         trainer.step(15)
         run.seen += losses
 
