@@ -120,14 +120,6 @@ class Network:
                     raise mx.MXNetError(f"{describe(node)} can't turn the shape {old} into {new}.")
         return shapes
 
-    def upstream(self, starts: Iterable[int], stops: Iterable[str] = ()) -> set[int]:
-        """These nodes and all that they read, without going on through operators in ``stops``."""
-        found, closed = set(starts), set(stops)
-        for number in reversed(range(len(self.nodes))):
-            if number in found and self.nodes[number]["op"] not in closed:
-                found.update(entry[0] for entry in self.nodes[number]["inputs"])
-        return found
-
 
 def inputs_of(node: Node) -> list[Entry]:
     return [(entry[0], entry[1]) for entry in node["inputs"]]
