@@ -226,9 +226,11 @@ class StageSymbol:
         """In an executor, MXNet's own overwrites the gradient that the slope has yet to read."""
         axes = len(self._graph.shapes[inputs_of(node)[0]])
         slope = self._op("Reshape", slope, shape=(1, -1, *[1] * (axes - 2))[-axes:])
-        above = self._op("relu", data)
-        below = self._op("broadcast_mul", self._op("elemwise_sub", data, above), slope)
-        return self._add({"op": "elemwise_add", "name": node["name"]}, above, below)
+        # Only this array is kept for the backward pass. A zero counts as negative, as in stock.
+        below = self._op("relu", self._op("_rminus_scalar", data, scalar=1e-30))
+        scaled = self._op("broadcast_mul", below, self._op("negative", slope))
+        chosen = {"op": "where", "name": node["name"]}
+        return self._add(chosen, self._op("BlockGrad", below), scaled, data)
 
     def _take_gradients(self) -> None:
         stage, pulls = self._stage, {}
