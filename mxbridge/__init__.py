@@ -24,9 +24,9 @@ if TYPE_CHECKING:
     from .samplers import EpochSampler as EpochSampler
     from .slicing.recompute import recompute as recompute
     from .sources.merged import merge as merge
-    from .training.bucketing import BucketingModule as BucketingModule
     from .training.micro_batcher import MicroBatcher as MicroBatcher
     from .training.micro_batcher import split_batch as split_batch
+    from .training.module import BucketingModule as BucketingModule
     from .training.module import Module as Module
     from .training.sliced import sliced as sliced
 
@@ -36,7 +36,7 @@ _HOMES = {
     "ImageRecords": "datasets.recordio",
     "RecordFile": "datasets.recordio",
     "RecordWriter": "datasets.recordio",
-    "BucketingModule": "training.bucketing",
+    "BucketingModule": "training.module",
     "DataIterLoader": "adapters.loader",
     "DataLoaderIter": "adapters.data_iter",
     "HDF5Dataset": "datasets.hdf5",

@@ -35,35 +35,34 @@ def allocate(group: Any, graph: Graph, shares: Sequence[int], small: bool) -> li
         weights = {**{n: executor.arg_dict[n] for n in group.param_names}, **executor.aux_dict}
         gradients = {name: executor.grad_dict[name] for name in _trained(group)}
         places = {name: executor.arg_dict[name].context for name in group.state_names}
-        replicas.append(_replica(group, device, weights, gradients))
-        replicas[-1].states = {n: new_state(graph, n, share, ctx) for n, ctx in places.items()}
+        states = {name: new_state(graph, name, share, ctx) for name, ctx in places.items()}
+        replicas.append(_replica(group, device, weights, gradients, states))
     return replicas
 
 
 def borrow(group: Any, graph: Graph, shares: Sequence[int], other: Any) -> list[Replica]:
+    """The other group's arrays, with new ones for the gradients and states that it lacks."""
     weights = dict(zip(other.param_names + other.aux_names, other.param_arrays + other.aux_arrays))
-    gradients = dict(zip(other.param_names, other.grad_arrays or ()))
-    states = dict(zip(other.state_names, other.state_arrays))
+    for name in group.param_names + group.aux_names:
+        shape = graph.weights.get(name)
+        if name not in weights or shape not in (None, weights[name][0].shape):
+            raise ValueError(
+                f"shared_module has no parameter {name!r} of shape {shape}. Share a module "
+                "that has all of this one's parameters; for buckets, that is the default one."
+            )
+    theirs = zip(other.param_names, other.grad_arrays or ())
+    gradients = {name: copies for name, copies in theirs if copies[0] is not None}
     replicas = []
-    for device, share in enumerate(shares):
-        own, ctx = {}, group.contexts[device]
-        for name in group.param_names + group.aux_names:
-            shape = graph.weights.get(name)
-            if name not in weights or shape not in (None, weights[name][device].shape):
-                raise ValueError(
-                    f"shared_module has no parameter {name!r} of shape {shape}. Share a module "
-                    "that has all of this one's parameters; for buckets, that is the default one."
-                )
-            own[name] = weights[name][device]
-        found = {
-            name: gradients.get(name, [None] * len(shares))[device] for name in _trained(group)
+    for device, (share, ctx) in enumerate(zip(shares, group.contexts)):
+        own = {name: weights[name][device] for name in group.param_names + group.aux_names}
+        sums = {
+            n: gradients[n][device] if n in gradients else like(own[n]) for n in _trained(group)
         }
-        found = {name: like(own[name]) if array is None else array for name, array in found.items()}
-        replicas.append(_replica(group, device, own, found))
-        for name in group.state_names:
-            new, old = new_state(graph, name, share, ctx), states.get(name)
-            alike = old and old[device].shape == new.shape
-            replicas[-1].states[name] = old[device] if old and alike else new
+        states = {name: new_state(graph, name, share, ctx) for name in group.state_names}
+        for name, copies in zip(other.state_names, other.state_arrays):
+            if name in states and copies[device].shape == states[name].shape:
+                states[name] = copies[device]
+        replicas.append(_replica(group, device, own, sums, states))
     return replicas
 
 
@@ -77,8 +76,5 @@ def _trained(group: Any) -> list[str]:
     return [name for name in group.param_names if group.grad_req[name] != "null"]
 
 
-def _replica(
-    group: Any, device: int, weights: dict[str, NDArray], gradients: dict[str, NDArray]
-) -> Replica:
-    ctx, groups = group.contexts[device], group.group2ctxs[device]
-    return Replica(ctx, weights, gradients, {}, groups)
+def _replica(group: Any, device: int, weights: Any, gradients: Any, states: Any) -> Replica:
+    return Replica(group.contexts[device], weights, gradients, states, group.group2ctxs[device])

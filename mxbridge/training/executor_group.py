@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import types
 import warnings
 import weakref
 import zlib
@@ -19,9 +18,10 @@ from mxnet.ndarray import NDArray
 from .. import metrics
 from ..memory.ledger import Account
 from ..memory.planner import Options, Planner
+from ..memory.updates import Updates
 from ..slicing import gpu
 from ..slicing.binding import Replica
-from ..slicing.graph import as_descs, batch_axis, count_rows, numbers_per_row
+from ..slicing.graph import as_descs, batch_axis, count_rows, numbers_per_row, with_rows
 from ..slicing.layout import Form, Slice, ranges
 from ..slicing.network import Network, inputs_of, takes_statistics
 from ..slicing.rows import Held, filled, join, take
@@ -56,6 +56,20 @@ class Job:
         self.latest: weakref.ref[SlicedGroup] | None = None
         self.has_predicted = False
 
+    def share_account(self, other: Job) -> None:
+        """For groups on the same weights, which then take turns in the same activations."""
+        ours, theirs = self.options, other.options
+        if (ours.devices, ours.memory_limit) == (theirs.devices, theirs.memory_limit):
+            self.account = other.account
+
+    def follow(self, module: Any) -> None:
+        """Plan for a module's optimizer and kvstore, as they are now."""
+        optimizer, store, old = module._optimizer, module._kvstore, self.account.updates
+        kind, on_kvstore = getattr(store, "type", ""), bool(module._update_on_kvstore)
+        if optimizer and (optimizer, kind) != (old.optimizer, old.kvstore):
+            compressed = bool(getattr(module, "_compression_params", None))
+            self.account.updates = Updates(optimizer, kind, on_kvstore, compressed)
+
     def has_room_for(self, size: int) -> bool:
         """Whether a result of ``size`` bytes may lie on a device."""
         return size <= self.account.limit * _SMALL
@@ -81,13 +95,12 @@ class SlicedGroup(DataParallelExecutorGroup):
     ) -> None:
         data, labels, job = as_descs(data_shapes), as_descs(label_shapes), self.job
         if not reshape:
+            job.share_account(getattr(shared_group, "job", job))
             unnamed = [name for name in self.param_names if name.endswith("label")]
             unfed = [*self.state_names, *self._module_labels, *unnamed * (not self._module_labels)]
             requests = {name: asked for name, asked in self.grad_req.items() if asked != "null"}
-            network = Network(self.symbol)
-            self.planner = Planner(
-                network, job.options, job.account, requests, self.replicas, unfed
-            )
+            net = Network(self.symbol)
+            self.planner = Planner(net, job.options, job.account, requests, self.replicas, unfed)
             self.planner.arranger.has_states = bool(self.state_names)
         known = [name for name in self._module_labels if name in self.arg_names]
         self._cases = Cases(self.planner, data, labels, known)
@@ -182,14 +195,10 @@ class SlicedGroup(DataParallelExecutorGroup):
 
     def set_params(self, arg_params: Any, aux_params: Any, allow_extra: bool = False) -> None:
         self.run_waiting_pass()
-        known = {*self.param_names, *self.state_names}
-        inputs = {name for name in arg_params if name in self.arg_names and name not in known}
+        inputs = set(self.arg_names).difference(self.param_names, self.state_names)
         arg_params = {name: array for name, array in arg_params.items() if name not in inputs}
-        for replica in self.replicas:
-            held = {**replica.weights, **replica.states}
-            arguments, auxiliary = ({n: held[n] for n in side} for side in (known, self.aux_names))
-            holder = types.SimpleNamespace(arg_dict=arguments, aux_dict=auxiliary)
-            Executor.copy_params_from(holder, arg_params, aux_params, allow_extra)
+        for device in range(len(self.contexts)):
+            _Share(self, device).copy_params_from(arg_params, aux_params, allow_extra)
         if self._case and not self.for_training:
             # For prediction, MKLDNN's fused operators keep copies of the weights.
             self.job.account.clear()
@@ -202,7 +211,7 @@ class SlicedGroup(DataParallelExecutorGroup):
 
     def install_monitor(self, mon: Any) -> None:
         for device in range(len(self.contexts)):
-            mon.install(_CurrentExecutor(self, device))
+            mon.install(_Share(self, device))
 
     def forward(
         self, data_batch: Any, is_train: bool | None = None, declared: Fields | None = None
@@ -213,18 +222,18 @@ class SlicedGroup(DataParallelExecutorGroup):
             latest.run_waiting_pass()
             latest._forget_batch()
         job.latest = weakref.ref(self)
-        batch = self._cases.parse(data_batch, declared, is_train)
         self._idle = getattr(data_batch, "repeated", False)
-        case = self._cases.of(batch._replace(pad=batch.pad - 1) if self._idle else batch, is_train)
+        case, arrays = self._cases.of(data_batch, declared, is_train, self._idle)
         if case is not earlier:
             self._describe(case.data, case.labels)
-        step = self._new_step(case.form, case.inputs(batch.arrays))
-        if not case.has_run and not self._runs_short_batch(case, step):
+        step = self._new_step(case.form, case.inputs(arrays))
+        if case.pad and not self._runs_short_batch(step):
             del step
             self._cases.forget()
             self.forward(data_batch, is_train, declared)
             return
-        self._case, self._step, self._labels = case, step, batch.arrays[batch.data_count :]
+        self._case, self._step = case, step
+        self._labels = arrays[len(arrays) - case.label_count :]
         if is_train and case.rows < self.batch_size:
             self._dampers = list(self._new_dampers(case, step))
         # Slices overwrite each other's activations, so their training pass waits for backward().
@@ -244,10 +253,10 @@ class SlicedGroup(DataParallelExecutorGroup):
             inputs.update(self._states_for(form))
         return self.planner.step(form, inputs, job.salt, add_up)
 
-    def _runs_short_batch(self, case: Case, step: Step) -> bool:
+    def _runs_short_batch(self, step: Step) -> bool:
         """Only a run shows that a Custom operator needs as many rows as stock always gives it."""
-        case.has_run, graph = True, case.form.graph
-        if "Custom" in graph.network.operators and case.pad and not trace_of(graph).rigid:
+        graph = step.layout.program.graph
+        if "Custom" in graph.network.operators and not trace_of(graph).rigid:
             try:
                 step.forward()
                 mx.nd.waitall()
@@ -294,8 +303,7 @@ class SlicedGroup(DataParallelExecutorGroup):
             super().backward(out_grads)  # The caller has run the executors forward itself.
             return
         case, step = self._last()
-        if not case.has_trained:
-            self._check_trainable(case, step)
+        self._check_trainable(case, step)
         if any(zlib.crc32(array.asnumpy()) != checksum for array, checksum in self._given):
             raise ValueError(
                 "An output was changed between forward and backward. Slices compute their outputs "
@@ -330,7 +338,6 @@ class SlicedGroup(DataParallelExecutorGroup):
         names = self._cases.label_names
         if set(names) - set(step.inputs):
             raise mismatch(self.data_names, names, self.data_names, list(case.label_places))
-        case.has_trained = True
         if case.form.rows > case.rows:
             warnings.warn(
                 f"The symbol's loss takes only {case.form.graph.rows} rows at once and can't "
@@ -460,17 +467,13 @@ class SlicedGroup(DataParallelExecutorGroup):
 
     def _input_grads(self, name: str) -> list[NDArray]:
         """For each share. They end in zeros for the filler."""
-        desc = next(each for each in self.data_shapes if each.name == name)
-        rows, parts = Rows(batch_axis(desc)), self._step and self._step.input_gradient(name)
         if self._step is None and (executors := self._direct_executors()):
             return [each.grad_dict[name] for each in executors]
+        desc = next(each for each in self.data_shapes if each.name == name)
+        rows, parts = Rows(batch_axis(desc)), self._step and self._step.input_gradient(name)
         if not parts or self._case is None:
-            zeros = mx.nd.zeros(desc.shape, mx.cpu(), desc.dtype)
-            held = Held(
-                rows if rows.axis >= 0 else None,
-                [(Slice(0, 0, count_rows([desc]) if rows.axis >= 0 else 2**31), zeros)],
-            )
-            return self._placed([held.read(share) for share in self._shares()])
+            shapes = (with_rows([desc], share.rows)[0].shape for share in self._shares())
+            return self._placed([mx.nd.zeros(shape, mx.cpu(), desc.dtype) for shape in shapes])
         if rows.axis < 0:
             return self._placed([part for _, part in parts])
         *counted, (last, count) = _real(parts, rows, self._case.rows)
@@ -489,10 +492,7 @@ class SlicedGroup(DataParallelExecutorGroup):
         case, step = self._last()
         labels = self._cases.named_labels(case, self._labels if pre_sliced else labels or ())
         spans = [each._replace(stop=min(each.stop, case.rows)) for each in step.layout.spans]
-        spans, usual = (
-            [each for each in spans if each.rows > 0 and not self._idle],
-            self.batch_size / len(self.contexts),
-        )
+        spans = [each for each in spans if each.rows > 0 and not self._idle]
         outputs = [self._by_span(index, spans) for index in range(len(self.output_names))]
         for span, own in zip(spans, zip(*outputs)):
             real = {
@@ -501,7 +501,8 @@ class SlicedGroup(DataParallelExecutorGroup):
             }
             # With all rows at once in some updates and a share in others, weights go by rows.
             named = dict(zip(self.output_names, own))
-            metrics.update(eval_metric, real, named, span.rows, span.rows / usual)
+            weight = span.rows * len(self.contexts) / self.batch_size
+            metrics.update(eval_metric, real, named, span.rows, weight)
 
     def _by_span(self, index: int, spans: Sequence[Slice]) -> list[NDArray]:
         parts = self._last()[1].output(index)
@@ -517,37 +518,45 @@ def _real(parts: Parts, rows: Rows, count: int) -> list[tuple[NDArray, int]]:
 
 
 class _Share(Executor):
-    """What stock's executor would show of a share that runs in stages, or of an idle device."""
+    """What stock's executor would show of a device's share, whichever executors run it now."""
 
     def __init__(self, group: SlicedGroup, device: int) -> None:
-        replica, step = group.replicas[device], group._step
-        busy = step is not None and device < len(step.layout.shares)
-        share = step.layout.shares[device] if step and busy else None
-        inputs = (
-            {name: held.read(share) for name, held in step.inputs.items()} if step and share else {}
-        )
-        gradients = dict(replica.gradients)
-        if share and group.inputs_need_grad:
-            for name, parts in zip(group.data_names, group.get_input_grads(False)):
-                gradients[name] = parts[min(device, len(parts) - 1)]
-        arrays = {**inputs, **replica.weights, **replica.states}
-        self._symbol, self._step, self._share = group.symbol, step, share
-        self._group, self._replica = group, replica
+        self._group, self._device, self._replica = group, device, group.replicas[device]
+        self._symbol, self.set_monitor_callback = group.symbol, self._replica.set_hook
         self._arg_dict = self._grad_dict = self._aux_dict = self._output_dict = None
-        self.arg_arrays = [arrays.get(name, mx.nd.zeros(1, mx.cpu())) for name in group.arg_names]
-        self.grad_arrays = list(map(gradients.get, group.arg_names))
-        self.aux_arrays = [arrays[name] for name in group.aux_names]
-        self.set_monitor_callback = replica.set_hook
+        self.aux_arrays = [self._replica.weights[name] for name in group.aux_names]
 
     def __del__(self) -> None:
         """It has no handle to free."""
 
     @property
+    def _step(self) -> Step | None:
+        """The last batch's, unless the device was idle in it."""
+        step = self._group._step
+        return step if step and self._device < len(step.layout.shares) else None
+
+    @property
+    def arg_arrays(self) -> list[NDArray]:
+        arrays, blank = {**self._replica.weights, **self._replica.states}, mx.nd.zeros(1, mx.cpu())
+        if step := self._step:
+            share = step.layout.shares[self._device]
+            arrays = {**{name: held.read(share) for name, held in step.inputs.items()}, **arrays}
+        return [arrays.get(name, blank) for name in self._group.arg_names]
+
+    @property
+    def grad_arrays(self) -> list[NDArray | None]:
+        group, gradients = self._group, dict(self._replica.gradients)
+        if self._step and group.inputs_need_grad:
+            gradients.update(zip(group.data_names, map(self._own, group.get_input_grads(False))))
+        return list(map(gradients.get, group.arg_names))
+
+    @property
     def outputs(self) -> list[NDArray]:
-        if self._step is None or self._share is None:
-            return []
-        outputs = map(self._step.output, range(len(self._symbol.list_outputs())))
-        return [parts[min(self._share.device, len(parts) - 1)][1] for parts in outputs]
+        step, indices = self._step, range(len(self._group.output_names))
+        return [self._own(step.output(index))[1] for index in indices] if step else []
+
+    def _own(self, parts: Sequence[Any]) -> Any:
+        return parts[min(self._device, len(parts) - 1)]
 
     @functools.cached_property
     def handle(self) -> Any:
@@ -566,13 +575,3 @@ class _Share(Executor):
         )
 
     backward = forward
-
-
-class _CurrentExecutor:
-    """A monitor keeps its executors, which change here, and must be free to go."""
-
-    def __init__(self, group: SlicedGroup, device: int) -> None:
-        self._group, self._device = group, device
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._group.execs[self._device], name)

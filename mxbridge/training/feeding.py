@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from dataclasses import dataclass
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import Any, NamedTuple, Optional, Sequence
 
 import numpy as np
 from mxnet.io import DataDesc
@@ -13,7 +12,7 @@ from mxnet.ndarray import NDArray
 
 from ..batch.casting import to_ndarray
 from ..memory.planner import Planner
-from ..slicing.graph import Graph, count_rows, resized, with_rows
+from ..slicing.graph import count_rows, resized, with_rows
 from ..slicing.layout import Form, Slice
 from ..slicing.network import Shape
 from ..slicing.rows import Held, filled
@@ -22,19 +21,11 @@ from ..sources.data_batch import ExactBatch, read_batch
 from .sources import Fields, mismatch, pad_is_filler
 
 _MOST_CASES = 1024
+#: For each array of a batch, its name if it has one.
+Names = Sequence[Optional[str]]
 
 
-class ParsedBatch(NamedTuple):
-    """The data and then the labels, each with its name if it has one."""
-
-    arrays: list[NDArray]
-    names: list[str | None]
-    data_count: int
-    pad: int
-    label_descs: Sequence[DataDesc]
-
-
-def places_of(wanted: Sequence[str], names: Sequence[str | None], side: range) -> dict[str, int]:
+def places_of(wanted: Sequence[str], names: Names, side: range) -> dict[str, int]:
     """Where each wanted input is among a batch's arrays, which have these names.
 
     Unless all are there by name, ``side`` is taken by position, if that moves no named input.
@@ -80,23 +71,7 @@ class Feed(NamedTuple):
     dtype: np.dtype | None
 
 
-def _feeds_for(
-    graph: Graph, places: Mapping[str, int], given: Sequence[NDArray], rows: int
-) -> list[Feed]:
-    feeds = []
-    for name, shape in with_rows(graph.descs, rows):
-        if name in places:
-            array, dtype = given[places[name]], graph.types[graph.network.variables[name], 0]
-            changes = (
-                (None if array.shape == shape else shape),
-                (None if array.dtype == dtype else dtype),
-            )
-            feeds.append(Feed(name, places[name], graph.axes[name], *changes))
-    return feeds
-
-
-@dataclass
-class Case:
+class Case(NamedTuple):
     """How batches of one shape, with the same fields and the same filler, reach the graph."""
 
     form: Form
@@ -109,20 +84,16 @@ class Case:
     #: Where each of the module's labels is among the batch's labels, and how many those are.
     label_places: dict[str, int]
     label_count: int
-    #: A batch of this case has run forward, and backward.
-    has_run: bool = False
-    has_trained: bool = False
 
     def inputs(self, given: Sequence[NDArray]) -> dict[str, Held]:
         """The arrays as the graph takes them. A cast that would change an integer is refused."""
         inputs, size = {}, self.rows + self.pad
         for name, place, axis, shape, dtype in self.feeds:
             array = given[place] if shape is None else given[place].reshape(shape)
-            if dtype is not None:
-                is_integer = np.dtype(array.dtype).kind in "iu"
-                array = (
-                    to_ndarray(name, array, dtype, True)[0] if is_integer else array.astype(dtype)
-                )
+            if dtype is not None and np.dtype(array.dtype).kind in "iu":
+                array = to_ndarray(name, array, dtype, True)[0]
+            elif dtype is not None:
+                array = array.astype(dtype)
             if axis >= 0 and self.form.rows > size:
                 array = filled(array, Rows(axis), size, self.form.rows)
             every_row = Slice(0, 0, max(size, self.form.rows))
@@ -134,11 +105,7 @@ class Cases:
     """``data`` and ``labels`` are as bound. ``label_names`` serve where no labels were bound."""
 
     def __init__(
-        self,
-        planner: Planner,
-        data: list[DataDesc],
-        labels: list[DataDesc],
-        label_names: Sequence[str],
+        self, planner: Planner, data: list[DataDesc], labels: list[DataDesc], label_names: list[str]
     ) -> None:
         self._planner, self.data, self.labels = planner, data, labels
         self.label_names = [d.name for d in labels] or list(label_names)
@@ -146,8 +113,13 @@ class Cases:
         self._unsized = [resized(d, ()) for d in data], [resized(d, ()) for d in labels]
         self._known: dict[tuple[Any, ...], Case] = {}
 
-    def parse(self, batch: Any, declared: Fields | None, is_train: bool) -> ParsedBatch:
-        """``declared`` is from the batch's iterator. An adapter's batch is taken as it is."""
+    def of(
+        self, batch: Any, declared: Fields | None, is_train: bool, idle: bool
+    ) -> tuple[Case, list[NDArray]]:
+        """A batch's case, and its data and labels. ``declared`` is from the batch's iterator.
+
+        An ``idle`` batch is all filler, of which one row runs.
+        """
         declared = declared if declared and declared.data else None
         if type(batch) is ExactBatch:
             own = batch.provide_data or (), batch.provide_label or ()
@@ -159,17 +131,13 @@ class Cases:
         labels = _label_arrays(batch.label or (), len(self.labels))
         names = _names_of(len(data), own[0], declared.data if declared else ())
         names += _names_of(len(labels), own[1], declared.labels if declared else ())
-        return ParsedBatch(data + labels, names, len(data), batch.pad or 0, own[1])
-
-    def of(self, batch: ParsedBatch, is_train: bool) -> Case:
-        """Names are matched once for each case."""
-        forms = [(array.shape, array.dtype) for array in batch.arrays]
-        key = (batch.pad, batch.data_count, is_train, *batch.names, *forms)
+        given, pad = data + labels, (batch.pad or 0) - idle
+        key = (pad, len(data), is_train, *names, *((each.shape, each.dtype) for each in given))
         if key not in self._known:
             if len(self._known) > _MOST_CASES:
                 self.forget()
-            self._known[key] = self._new(batch, is_train)
-        return self._known[key]
+            self._known[key] = self._new(given, names, len(data), pad, own[1], is_train)
+        return self._known[key], given
 
     def forget(self) -> None:
         self._known.clear()
@@ -187,8 +155,10 @@ class Cases:
         axes = case.form.graph.axes
         return {name: (array, axes.get(name, 0)) for name, array in found.items()}
 
-    def _new(self, batch: ParsedBatch, is_train: bool) -> Case:
-        given, names, count = batch[:3]
+    def _new(
+        self, given: list[NDArray], names: Names, count: int, pad: int, descs: Any, is_train: bool
+    ) -> Case:
+        """The first ``count`` arrays are data. ``descs`` are the batch's own, for its labels."""
         wanted = [desc.name for desc in self.data]
         places = places_of(wanted, names, range(count))
         if len(places) < len(wanted) or (count > len(wanted) and not set(wanted) <= set(names)):
@@ -198,7 +168,7 @@ class Cases:
         rows = count_rows(data)
 
         label_places = places_of(self.label_names, names, range(count, len(given)))
-        known = {desc.name: desc for desc in [*batch.label_descs, *self.labels]}
+        known = {desc.name: desc for desc in [*descs, *self.labels]}
         labels = [
             resized(known.get(name, DataDesc(name, ())), given[place].shape)
             for name, place in label_places.items()
@@ -214,12 +184,12 @@ class Cases:
         else:
             places.update(label_places)
 
-        form = Form(
-            graph, rows - batch.pad, is_train, is_train and planner.learns, 0, batch.pad > 0
-        )
-        form = form._replace(rows=planner.arranger.rows_to_run(form))
-        feeds = _feeds_for(graph, places, given, rows)
+        form = Form(graph, rows - pad, is_train, is_train and planner.learns, 0, pad > 0)
+        form, feeds = form._replace(rows=planner.arranger.rows_to_run(form)), []
+        for name, shape in with_rows([d for d in graph.descs if d.name in places], rows):
+            array, dtype = given[places[name]], graph.types[graph.network.variables[name], 0]
+            new_shape = None if array.shape == shape else shape
+            new_type = None if array.dtype == dtype else dtype
+            feeds.append(Feed(name, places[name], graph.axes[name], new_shape, new_type))
         among_labels = {name: at - count for name, at in label_places.items() if at >= count}
-        return Case(
-            form, rows - batch.pad, batch.pad, feeds, data, labels, among_labels, len(given) - count
-        )
+        return Case(form, rows - pad, pad, feeds, data, labels, among_labels, len(given) - count)

@@ -1,24 +1,26 @@
-"""Stock Module on our executor group."""
+"""Stock's Module and BucketingModule on our executor group."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import os
 import weakref
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 import mxnet as mx
+from mxnet.io import DataDesc
 
 from ..memory.planner import Options
-from ..memory.updates import Updates
 from ..slicing.binding import environment
-from ..slicing.graph import as_descs
+from ..slicing.graph import as_descs, count_rows, with_rows
 from ..slicing.network import check_symbol
 from . import stock, store
 from .checkpoint.workers import workers_of
 from .executor_group import Job, SlicedGroup
+from .feeding import places_of
 from .loops import Loops, Output
 from .sources import Inputs, mismatch
 from .state import DEFAULT_SCOPE, ModuleState
@@ -28,30 +30,22 @@ class SlicedLoops(Loops):
     """What Module and BucketingModule share: the hooks of the loops and of checkpoints."""
 
     _job: Job
-    _keywords: dict[str, Any]
 
-    def _new_job(self, context: Any, loads: Any, group2ctxs: Any) -> Job:
-        if self._keywords["memory_limit"] is not None and group2ctxs:
+    def _new_job(self, options: Options, group2ctxs: Any) -> Job:
+        if options.memory_limit is not None and group2ctxs:
             raise ValueError(
                 "memory_limit plans for whole replicas, not group2ctxs. Use micro_batch."
             )
-        return Job(Options(context, loads, **self._keywords))
-
-    @classmethod
-    def _loaded_as(cls) -> type:
-        """The class that ``load`` makes."""
-        return cls
+        return Job(options)
 
     def _settings(self) -> dict[str, Any]:
-        return self._keywords
+        names = "micro_batch", "memory_limit", "loss_scope", "recompute", "batch_norm"
+        return {name: getattr(self._job.options, name) for name in names}
 
     @property
     def _slice_sizes(self) -> Any:
-        options = self._job.options
-        return [
-            [options.memory_limit, options.micro_batch, options.recompute],
-            self._job.account.slices,
-        ]
+        options, sizes = self._job.options, self._job.account.slices
+        return [[options.memory_limit, options.micro_batch, options.recompute], sizes]
 
     @_slice_sizes.setter
     def _slice_sizes(self, saved: Any) -> None:
@@ -116,14 +110,8 @@ class Module(SlicedLoops, stock.Module):
         batch_norm: str = "share",
     ) -> None:
         check_symbol(symbol)
-        self._keywords = {
-            "micro_batch": micro_batch,
-            "memory_limit": memory_limit,
-            "loss_scope": loss_scope,
-            "recompute": recompute,
-            "batch_norm": batch_norm,
-        }
-        self._job = self._new_job(context, work_load_list, group2ctxs)
+        keywords = micro_batch, memory_limit, loss_scope, recompute, batch_norm
+        self._job = self._new_job(Options(context, work_load_list or (), *keywords), group2ctxs)
         labelled = any(name.endswith("label") for name in symbol.list_arguments())
         if label_names == ("softmax_label",) and not labelled:
             label_names = None
@@ -141,7 +129,7 @@ class Module(SlicedLoops, stock.Module):
         cls, prefix: str, epoch: int, load_optimizer_states: bool = False, **kwargs: Any
     ) -> Module:
         """A module from a checkpoint, whether this class or stock Module saved it."""
-        load = stock.with_globals(stock.Module.load, Module=cls._loaded_as())
+        load = stock.with_globals(stock.Module.load, Module=cls)
         return load(prefix, epoch, load_optimizer_states, **kwargs)
 
     def _inputs(self) -> Inputs:
@@ -168,14 +156,8 @@ class Module(SlicedLoops, stock.Module):
             job.account.clear()
         if self._context != job.options.devices:  # A subclass has changed them.
             fitting = len(self._work_load_list) == len(self._context)
-            loads = self._work_load_list if fitting else None
-            job = self._job = self._new_job(self._context, loads, self._group2ctxs)
-        other = getattr(shared_module, "_job", job)
-        if (
-            other.options.devices == job.options.devices
-            and other.options.memory_limit == job.options.memory_limit
-        ):
-            job.account = other.account
+            loads = self._work_load_list if fitting else ()
+            job = self._job = Job(Options(self._context, loads, **self._settings()))
         group = functools.partial(SlicedGroup, job=job, labels=self._label_names)
         bind = stock.with_globals(
             stock.Module.bind, DataParallelExecutorGroup=group, Module=stock.Module
@@ -216,7 +198,7 @@ class Module(SlicedLoops, stock.Module):
         if kvstore is None and len(self._context) > 1:
             # Without one, each replica would follow its own rows' gradient.
             kvstore = "local"
-        before = self._optimizer, self._kvstore, self._updater
+        earlier = self._kvstore
         kind = getattr(kvstore, "type", kvstore) or ""
         together = isinstance(self._exec_group, SlicedGroup) and self._exec_group.needs_all_rows()
         # The workers must add up their counts, which a server with an optimizer can't do.
@@ -230,23 +212,15 @@ class Module(SlicedLoops, stock.Module):
             super().init_optimizer(kvstore, optimizer, optimizer_params, force_init)
         if counts or (together and ModuleState(self).is_horovods):
             add_up = workers_of(ModuleState(self)).add_up
-            self._job.add_up = lambda n: add_up(
-                "mxbridge rows", mx.nd.full(1, n, mx.cpu())
-            ).asscalar()
-        if before[1] not in (None, self._kvstore):
+            one = mx.nd.ones(1, mx.cpu())
+            self._job.add_up = lambda rows: add_up("mxbridge rows", one * rows).asscalar()
+        if earlier not in (None, self._kvstore):
             store.wait_for_updates(self._updated)
-        if before != (self._optimizer, self._kvstore, self._updater):
-            self._plan_updates()
+        self._job.follow(self)
 
     def borrow_optimizer(self, shared_module: mx.mod.Module) -> None:
         super().borrow_optimizer(shared_module)
-        if self._job.account.updates.optimizer is not self._optimizer:
-            self._plan_updates()
-
-    def _plan_updates(self) -> None:
-        kind, on_kvstore = getattr(self._kvstore, "type", ""), bool(self._update_on_kvstore)
-        compressed = bool(self._compression_params)
-        self._job.account.updates = Updates(self._optimizer, kind, on_kvstore, compressed)
+        self._job.follow(self)
 
     def save_optimizer_states(self, fname: str) -> None:
         """Stock's file, with the update counts that a schedule and Adam depend on."""
@@ -292,3 +266,123 @@ class Module(SlicedLoops, stock.Module):
             super().update()
         if getattr(self._exec_group, "has_sparse_weights", False) and not self._pulls_rows:
             store.pull_sparse_weights(self._kvstore, self._exec_group)
+
+
+class BucketingModule(SlicedLoops, stock.BucketingModule):
+    """An ``mx.mod.BucketingModule`` with the sources and the five keywords of :class:`Module`.
+
+    Under ``memory_limit`` each bucket gets a slice size of its own, and all stay within the one
+    limit together.
+    """
+
+    def __init__(
+        self,
+        sym_gen: Callable[[Any], Any],
+        default_bucket_key: Any = None,
+        logger: Any = logging,
+        context: mx.Context | Sequence[mx.Context] = mx.cpu(),  # noqa: B008  (as in stock)
+        work_load_list: Sequence[float] | None = None,
+        fixed_param_names: Sequence[str] | None = None,
+        state_names: Sequence[str] | None = None,
+        group2ctxs: Any = None,
+        compression_params: Any = None,
+        *,
+        micro_batch: int | None = None,
+        memory_limit: float | str | None = None,
+        loss_scope: str = DEFAULT_SCOPE,
+        recompute: bool | str = "auto",
+        batch_norm: str = "share",
+    ) -> None:
+        keywords = micro_batch, memory_limit, loss_scope, recompute, batch_norm
+        self._job = self._new_job(Options(context, work_load_list or (), *keywords), group2ctxs)
+        rest = work_load_list, fixed_param_names, state_names, group2ctxs, compression_params
+        self._default_inputs: Any = None
+        super().__init__(sym_gen, default_bucket_key, logger, context, *rest)
+
+    @classmethod
+    def load(cls, *args: Any, **kwargs: Any) -> BucketingModule:
+        """From ``save_checkpoint``'s files, as in stock. It takes the class's keywords too."""
+        return cls._load_with(stock.BucketingModule.load, *args, **kwargs)
+
+    @classmethod
+    def load_dict(cls, *args: Any, **kwargs: Any) -> BucketingModule:
+        """From symbols and weights, as in stock. It takes the class's keywords too."""
+        return cls._load_with(stock.BucketingModule.load_dict, *args, **kwargs)
+
+    @classmethod
+    def _load_with(cls, load: Any, *args: Any, **kwargs: Any) -> BucketingModule:
+        classes = {"BucketingModule": cls, "Module": _Bucket}
+        loaded = stock.with_globals(load, **classes)(*args, **kwargs)
+        for module in loaded._buckets.values():
+            module._job = loaded._job
+        return loaded
+
+    def _call_sym_gen(self, key: Any) -> Any:
+        made = super()._call_sym_gen(key)
+        self._default_inputs = self._default_inputs or made
+        return made
+
+    def _inputs(self) -> Inputs:
+        symbol, data, labels = self._default_inputs
+        return Inputs(symbol, list(data or ()), list(labels or ()))
+
+    def _new_bucket(self, *args: Any, **kwargs: Any) -> Module:
+        module = _Bucket(*args, **kwargs)
+        module._job = self._job
+        return module
+
+    def bind(self, *args: Any, **kwargs: Any) -> None:
+        bind = stock.with_globals(stock.BucketingModule.bind, Module=self._new_bucket)
+        try:
+            bind(self, *args, **kwargs)
+        except Exception:
+            self.binded = bool(self._curr_module and self._curr_module.binded)
+            raise
+
+    def switch_bucket(self, bucket_key: Any, data_shapes: Any, label_shapes: Any = None) -> None:
+        if getattr(self._buckets.get(bucket_key), "binded", False):
+            switch = stock.BucketingModule.switch_bucket
+        elif data_shapes:
+            switch = stock.with_globals(
+                stock.BucketingModule.switch_bucket, Module=self._new_bucket
+            )
+        else:
+            raise ValueError(
+                "A BucketingModule needs bucket_key, provide_data and provide_label on every "
+                f"batch, but one has bucket_key={bucket_key!r} and no provide_data. Set them in "
+                "the iterator, or wrap a Gluon loader that has a BucketSampler."
+            )
+        switch(self, bucket_key, data_shapes, label_shapes)
+        self._curr_module._declared = self._declared
+
+    def save_optimizer_states(self, fname: str) -> None:
+        """As :meth:`Module.save_optimizer_states`. All buckets share one optimizer."""
+        self._curr_module.save_optimizer_states(fname)
+
+    def load_optimizer_states(self, fname: str) -> None:
+        """As :meth:`Module.load_optimizer_states`."""
+        self._buckets[self._default_bucket_key].load_optimizer_states(fname)
+
+
+class _Bucket(Module):
+    def bind(self, data_shapes: Any, label_shapes: Any = None, *args: Any, **kwargs: Any) -> None:
+        default = kwargs.get("shared_module")
+        if default is not None:
+            data_shapes = _for(self.data_names, data_shapes)
+            label_shapes = _for(self.label_names, label_shapes)
+            # A short batch may be a bucket's first, but the bucket is bound for the full ones,
+            # unless its symbol takes only fewer.
+            rows = max(count_rows(data_shapes), default._exec_group.batch_size)
+            full = with_rows(data_shapes, rows), with_rows(label_shapes, rows)
+            with contextlib.suppress(ValueError):
+                super().bind(*full, *args, **kwargs)
+                return
+        super().bind(data_shapes, label_shapes, *args, **kwargs)
+
+
+def _for(names: Sequence[str], shapes: Any) -> list[DataDesc]:
+    """The descriptors of these inputs, in the batch's order."""
+    descs = as_descs(shapes)
+    places = places_of(names, [desc.name for desc in descs], range(len(descs)))
+    found = [(name, descs[places[name]]) for name in sorted(places, key=places.__getitem__)]
+    return [DataDesc(name, desc.shape, desc.dtype, desc.layout) for name, desc in found]

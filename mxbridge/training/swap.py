@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
+import itertools
 import sys
+import traceback
 import warnings
+import weakref
 from typing import Any
 
 import mxnet as mx
@@ -12,7 +16,7 @@ from mxnet.module.executor_group import DataParallelExecutorGroup
 
 from ..memory.planner import Options
 from ..memory.updates import Updates
-from . import bucketing, module, stock
+from . import module, stock
 from .executor_group import Job, SlicedGroup
 from .sliced import slice_all
 
@@ -20,37 +24,32 @@ from .sliced import slice_all
 def swap(**keywords: Any) -> None:
     """The classes are ours, with the launcher's flags for their keywords."""
 
-    def keywords_for(group2ctxs: Any) -> dict[str, Any]:
-        if group2ctxs and keywords.get("memory_limit"):
+    def new_job(options: Options, group2ctxs: Any) -> Job:
+        options = dataclasses.replace(options, **keywords)
+        if group2ctxs and options.memory_limit:
             warnings.warn("--memory-limit can't plan for group2ctxs, and is ignored.", stacklevel=2)
-        return {**keywords, "memory_limit": None} if group2ctxs else keywords
+            options.memory_limit = None
+        return Job(options)
 
-    class Launched(module.SlicedLoops):
-        def _new_job(self, context: Any, loads: Any, group2ctxs: Any) -> Job:
-            self._keywords.update(keywords_for(group2ctxs))
-            return super()._new_job(context, loads, group2ctxs)
+    class Module(module.Module):
+        _new_job = staticmethod(new_job)
 
-        @classmethod
-        def _loaded_as(cls) -> type:
-            # Stock's load() is static: it never makes a subclass, whose arguments may be others.
-            return Module if issubclass(cls, Module) else BucketingModule
-
-    class Module(module.Module, Launched):
-        pass
-
-    class BucketingModule(bucketing.BucketingModule, Launched):
-        pass
+    class BucketingModule(module.BucketingModule):
+        _new_job = staticmethod(new_job)
 
     class Group(SlicedGroup):
         """For toolkits that have a copy of Module's source."""
 
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             given = _GROUP.bind(self, *args, **kwargs).arguments
-            flags = keywords_for(given.get("group2ctxs"))
-            job = Job(Options(given["contexts"], given["workload"], **flags))
-            if isinstance(given.get("shared_group"), SlicedGroup):
-                job.account = given["shared_group"].job.account
-            else:  # Only the module knows its optimizer.
+            job = new_job(Options(given["contexts"], given["workload"]), given.get("group2ctxs"))
+            # The module that makes the group doesn't pass itself, but has the optimizer.
+            callers = (
+                frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe())
+            )
+            self._owners: weakref.WeakSet[Any]
+            self._owners = weakref.WeakSet(itertools.islice(filter(_is_module, callers), 1))
+            if not self._owners:
                 kvstore = "device" if len(job.options.devices) > 1 else ""
                 job.account.updates = Updates(mx.optimizer.Adam(), kvstore)
             inputs = [*given["param_names"], *(given.get("state_names") or ())]
@@ -58,6 +57,15 @@ def swap(**keywords: Any) -> None:
             labels = [name for name in given["symbol"].list_arguments() if name not in inputs]
             super().__init__(*args, job=job, labels=labels, **kwargs)
 
+        def forward(self, *args: Any, **kwargs: Any) -> None:
+            for owner in self._owners:
+                self.job.follow(owner)
+                self.job.salt = getattr(owner._optimizer, "num_update", 0)
+            super().forward(*args, **kwargs)
+
+    # Stock's are static: they never make a subclass, whose arguments may be others.
+    for kind, name in (Module, "load"), (BucketingModule, "load"), (BucketingModule, "load_dict"):
+        setattr(kind, name, getattr(kind, name))
     _replace(stock.Module, Module)
     _replace(stock.BucketingModule, BucketingModule)
     _replace(DataParallelExecutorGroup, Group)
@@ -66,6 +74,10 @@ def swap(**keywords: Any) -> None:
 
 
 _GROUP = inspect.signature(DataParallelExecutorGroup.__init__)
+
+
+def _is_module(thing: object) -> bool:
+    return {"_optimizer", "_kvstore", "_update_on_kvstore"} <= set(getattr(thing, "__dict__", ()))
 
 
 def _replace(theirs: Any, ours: type) -> None:

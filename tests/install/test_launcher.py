@@ -258,7 +258,6 @@ def test_a_flag_gives_a_script_stocks_run_in_slices(tmp_path):
     stock, ours = (json.loads(output) for _, output, _ in runs)
     assert (stock["ours"], stock["rows"]) == ([False] * 3, [4])
     assert (ours["ours"], ours["rows"]) == ([True] * 3, [3])
-    stock["calls"].insert(1, "reset")  # A class of the user's may have been left in mid-pass.
     assert ours["calls"] == stock["calls"]
     np.testing.assert_allclose(ours["numbers"], stock["numbers"], atol=1e-6)
     said = [[line for line in errors.splitlines() if "mxbridge" in line] for _, _, errors in runs]
@@ -308,6 +307,38 @@ def test_a_module_runs_as_under_dash_m(tmp_path):
     flags = "--micro-batch", "8", "-m", "toolkit.train", "--micro-batch", "-m"
     _, output, errors = run(*flags, cwd=tmp_path)
     assert output == "0.96 4\n__main__ ['--micro-batch', '-m']\n", errors
+
+
+# As toolkits have it: Module's source in a file of their own, which binds MXNet's executor group.
+COPIED = """
+import inspect, sys
+import mxnet as mx
+import numpy as np
+
+toolkit = {"__name__": "toolkit", "__package__": "mxnet.module"}
+exec(inspect.getsource(sys.modules["mxnet.module.module"]), toolkit)
+hidden = mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=2000, name="fc1")
+hidden = mx.sym.tanh(mx.sym.BatchNorm(hidden, name="bn"))
+net = mx.sym.SoftmaxOutput(mx.sym.FullyConnected(hidden, num_hidden=3, name="fc2"), name="softmax")
+x = np.random.RandomState(0).randn(1200, 100)
+batches = mx.io.NDArrayIter(x, x[:, :3].argmax(axis=1), 600)
+mx.random.seed(0)
+module = toolkit["Module"](net, context=[mx.cpu(1), mx.cpu(2)])
+module.fit(batches, batches, num_epoch=2)
+np.save(sys.argv[1], module.predict(batches).asnumpy())
+if job := getattr(module._exec_group, "job", None):
+    print(type(job.account.updates.optimizer).__name__, job.account.updates.kvstore)
+"""
+
+
+@pytest.mark.slow
+def test_a_limit_reaches_a_copy_of_module_and_plans_for_its_optimizer(tmp_path):
+    script = write(tmp_path / "toolkit.py", COPIED)
+    assert run(script, tmp_path / "stock")[0] == 0
+    _, output, errors = run("--memory-limit", "6M", script, tmp_path / "ours")
+    assert (output, "300 rows in slices of" in errors) == ("SGD local\n", True), errors
+    ours, stock = (np.load(tmp_path / f"{name}.npy") for name in ("ours", "stock"))
+    np.testing.assert_allclose(ours, stock, atol=1e-5)
 
 
 FORKING = f"""

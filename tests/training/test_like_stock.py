@@ -83,11 +83,14 @@ def test_a_memory_limit_changes_none_of_them(name):
 
 
 @pytest.mark.slow
-def test_the_legacy_programs_give_stocks_results_under_the_launcher(tmp_path):
-    launcher = [sys.executable, "-m", "mxbridge", "--micro-batch", "3"]
+@pytest.mark.parametrize(
+    ("flag", "said"), [("--micro-batch=3", "in slices of 3"), ("--memory-limit=1G", "at once")]
+)
+def test_the_legacy_programs_give_stocks_results_under_the_launcher(tmp_path, flag, said):
+    launcher = [sys.executable, "-m", "mxbridge", flag]
     command = [*launcher, legacy_programs.__file__, tmp_path / "found"]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0 and "in slices of 3" in done.stderr, done.stderr
+    assert done.returncode == 0 and said in done.stderr, done.stderr
     found = pickle.loads((tmp_path / "found").read_bytes())
     for name, program in PROGRAMS.items():
         assert_same_outcome(found[name], outcome(program, STOCK, 2))
