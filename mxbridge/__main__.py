@@ -16,57 +16,35 @@ from .install import repairs, report
 from .memory.sizes import parse_size
 
 
-class _Voice(logging.StreamHandler):
-    """Prints the line about each plan, and at the end says if a flag had no effect."""
-
-    def __init__(self, limits: bool, folder: str | None) -> None:
-        super().__init__(sys.stderr)
-        self._limits, self._folder = limits, folder
-        self.setFormatter(logging.Formatter("mxbridge: %(message)s"))
-        # Forked children share this byte.
-        self._planned, self._pid = mmap.mmap(-1, 1), os.getpid()
-        self._children_seconds: float | None = None
-
-    def listen(self) -> None:
-        log = logging.getLogger("mxbridge")
-        log.addHandler(self)
-        log.setLevel(logging.INFO)
-        log.propagate, self._children_seconds = False, os.times().children_user
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._planned[0] = 1
-        super().emit(record)
-
-    def after_success(self) -> None:
-        if self._children_seconds is None or os.getpid() != self._pid:
-            return
-        if self._folder and not os.path.isdir(os.path.join(self._folder, "fit-1")):
-            said = "mxbridge: --checkpoint saved nothing, since the script called no Module's fit."
-            print(said, file=sys.stderr)
-        if self._planned[0] or not self._limits:
-            return
-        started_others = os.times().children_user > self._children_seconds
-        reach = "The flags don't reach programs that it starts" if started_others else ""
-        said = "mxbridge: the script ran no batch through a Module or a HybridBlock"
-        print(f"{said}. {reach or 'The flags had no effect'}.", file=sys.stderr)
-
-
 def _launch(command: list[str], as_module: bool, keywords: dict[str, Any], folder: Any) -> None:
     try:
         repairs.require_mxnet()
     except ImportError as error:
         sys.exit(str(error))
     repairs.restore_old_names()
-    voice = _Voice(bool(keywords), folder)
+    # Forked children share this byte.
+    planned, pid = mmap.mmap(-1, 1), os.getpid()
+
+    def say(message: str, *values: object) -> None:
+        planned[0] = 1
+        print("mxbridge:", message % values if values else message, file=sys.stderr)
+
+    def after_success() -> None:
+        reach = "The flags don't reach other programs that it starts."
+        if os.getpid() == pid and keywords and not planned[0]:
+            say(f"the script ran no batch through a Module or a HybridBlock. {reach}")
+        if os.getpid() == pid and folder and not os.path.isdir(os.path.join(folder, "fit-1")):
+            say("--checkpoint saved nothing, since the script called no Module's fit.")
 
     def swap(_: types.ModuleType) -> None:
         from .training.checkpoint.saver import save_every_fit
         from .training.swap import swap
 
+        # A handler would fall silent in a script that disables other loggers.
+        vars(logging.getLogger("mxbridge"))["info"] = say
         swap(**keywords)
         if folder:
             save_every_fit(folder)
-        voice.listen()
 
     if keywords or folder:
         # Not now: MXNet reads the environment as it loads, and the script may still set that.
@@ -75,9 +53,9 @@ def _launch(command: list[str], as_module: bool, keywords: dict[str, Any], folde
         _run(command, as_module)
     except SystemExit as ending:
         if not ending.code:
-            atexit.register(voice.after_success)
+            atexit.register(after_success)
         raise
-    atexit.register(voice.after_success)
+    atexit.register(after_success)
 
 
 def _run(command: list[str], as_module: bool) -> None:

@@ -354,14 +354,15 @@ STARTING = f"import mxnet, subprocess, sys; subprocess.run([sys.executable, '-c'
 @pytest.mark.parametrize(
     ("script", "words"),
     [
-        ("import mxnet", "had no effect"),
-        ("import mxnet; raise SystemExit", "had no effect"),
+        ("pass", "ran no batch"),
+        ("import mxnet; raise SystemExit", "ran no batch"),
         ("import mxnet; 1 / 0", None),
         ("import mxnet; raise SystemExit(3)", None),
+        (f"import logging; logging.disable(){PADDED}", "32 rows in slices of 8"),
         (FORKING, "32 rows in slices of 8"),
-        (STARTING, "don't reach programs that it starts"),
+        (STARTING, "don't reach other programs that it starts"),
     ],
-    ids=["idle", "exit", "crash", "failure", "fork", "program"],
+    ids=["idle", "exit", "crash", "failure", "quiet", "fork", "program"],
 )
 def test_the_launcher_says_truly_whether_its_flags_had_an_effect(tmp_path, script, words):
     _, _, errors = run("--micro-batch", "8", write(tmp_path / "old.py", script))
