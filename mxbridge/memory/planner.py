@@ -141,7 +141,8 @@ class Planner:
         if not plan or not self._fits(plan):
             plan, way = self._inherited(form) or self._choose(form, inputs)
             self._check_host(plan)
-            self._announce(plan)
+            if form.rows >= self.arranger.usual or not self.account.announced:
+                self._announce(plan)  # A short last batch is no news.
             program, size = plan.layout.program, plan.bytes_on(0)
             cheap = form.learns and not any(map(program.repeats, program.stages))
             if cheap and not plan.layout.keeps and size > self.account.sliced:
