@@ -12,6 +12,7 @@ import itertools
 import queue
 import threading
 import zlib
+from collections import defaultdict
 from typing import Callable, Iterator
 
 import mxnet as mx
@@ -21,17 +22,40 @@ from ..fetch import forking
 
 #: Seconds that a new pass waits for the batch being read. It is the default of Gluon's timeout.
 PATIENCE = 120
+#: For each process, the threads whose adapters have closed.
+_SPARE: defaultdict[int, list[_Thread]] = defaultdict(list)
+
+
+class _Thread(threading.Thread):
+    """Runs tasks for good, since MXNet never frees a thread's generators and workspace."""
+
+    def __init__(self) -> None:
+        super().__init__(name="mxbridge-prefetch", daemon=True)
+        self.tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self.start()
+
+    def run(self) -> None:
+        while True:
+            self.tasks.get()()
+
+    def wait(self, seconds: float) -> bool:
+        """Wait for the tasks so far. Return whether they ended in time."""
+        idle: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self.tasks.put(functools.partial(idle.put, True))
+        try:
+            return idle.get(timeout=seconds)
+        except queue.Empty:
+            return False
 
 
 class Prefetcher:
-    """One thread for all passes, since new threads would spread batches over more malloc arenas."""
+    """Borrows one thread for all of an adapter's passes."""
 
     def __init__(self) -> None:
         #: The process that the thread belongs to.
         self.pid = forking.pid
         self.job: ReadAhead | None = None
-        self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._thread: threading.Thread | None = None
+        self._thread: _Thread | None = None
 
     @property
     def started(self) -> bool:
@@ -40,11 +64,12 @@ class Prefetcher:
     def read(self, batches: Iterator[Batch], depth: int) -> Iterator[Batch]:
         """The same batches and the same error, in order, with at most ``depth`` read early."""
         if self._thread is None:
-            thread = threading.Thread(None, _serve, "mxbridge-prefetch", [self._tasks], daemon=True)
-            thread.start()
-            self._thread = thread
+            try:
+                self._thread = _SPARE[self.pid].pop()
+            except IndexError:
+                self._thread = _Thread()
         self.job = ReadAhead(batches, depth)
-        self._tasks.put(self.job.run)
+        self._thread.tasks.put(self.job.run)
         return self.job
 
     def interrupt(self) -> bool:
@@ -55,29 +80,24 @@ class Prefetcher:
 
     def halt(self) -> None:
         """Wait for the batch that is being read, after which the source is left alone."""
-        if self.interrupt():
-            idle: queue.SimpleQueue[None] = queue.SimpleQueue()
-            self._tasks.put(functools.partial(idle.put, None))
-            try:
-                idle.get(timeout=PATIENCE)
-            except queue.Empty:
-                raise TimeoutError(
-                    f"the source has been busy with one batch for {PATIENCE} s, so a new pass "
-                    "can't start. If it is that slow, try again; if it is stuck, debug it with "
-                    "prefetch=0."
-                ) from None
+        if self.interrupt() and self._thread and not self._thread.wait(PATIENCE):
+            raise TimeoutError(
+                f"the source has been busy with one batch for {PATIENCE} s, so a new pass can't "
+                "start. If it is that slow, try again; if it is stuck, debug it with prefetch=0."
+            )
         self.job = None
 
     def end(self, close_source: Callable[[], None], patience: float) -> None:
-        """End the thread and close the source, unless both belong to another process."""
+        """Give the thread back and close the source, unless both belong to another process."""
         if forking.pid != self.pid:
             return
         self.interrupt()
-        self.job = None
-        self._tasks.put(None)
-        if self._thread and self._thread is not threading.current_thread():
-            close_source()  # This frees a thread that is waiting for a worker.
-            self._thread.join(patience)
+        thread, self._thread, self.job = self._thread, None, None
+        if thread:
+            thread.tasks.put(functools.partial(_SPARE[self.pid].append, thread))
+            if thread is not threading.current_thread():
+                close_source()  # This frees a thread that is waiting for a worker.
+                thread.wait(patience)
         close_source()
 
 
@@ -139,9 +159,3 @@ class ReadAhead:
                 if isinstance(array, mx.nd.NDArray):
                     array.wait_to_read()  # No operator may be left queued at a fork.
         return batch
-
-
-def _serve(tasks: queue.SimpleQueue[Callable[[], None] | None]) -> None:
-    while (task := tasks.get()) is not None:
-        task()
-        del task

@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import weakref
 
 import mxnet as mx
 import pytest
@@ -13,10 +14,6 @@ from mxbridge import DataIterLoader, DataLoaderIter
 adapters = pytest.mark.parametrize("adapt", [DataLoaderIter, DataIterLoader])
 
 
-def threads():
-    return [thread for thread in threading.enumerate() if thread.name == "mxbridge-prefetch"]
-
-
 @pytest.fixture(autouse=True)
 def _no_thread_from_another_test():
     gc.collect()
@@ -25,6 +22,7 @@ def _no_thread_from_another_test():
 class Watched:
     def __init__(self, fail_at=None):
         self.made, self.fail_at, self.seen = threading.Semaphore(0), fail_at, []
+        self.threads = set()
 
     def __iter__(self):
         x, y = table(20)
@@ -33,6 +31,7 @@ class Watched:
                 self.fail_at = None
                 raise KeyError("lost")
             self.seen.append((mx.util.is_np_array(), mx.current_context()))
+            self.threads.add(threading.current_thread())
             self.made.release()
             yield x[row : row + 1], y[row : row + 1]
 
@@ -58,16 +57,20 @@ def test_an_error_comes_after_the_batches_before_it(adapt):
 
 @adapters
 @pytest.mark.parametrize("ending", ["close", "drop"])
-def test_the_thread_ends_with_the_adapter(adapt, ending):
-    it = adapt(Watched(), prefetch=2)
-    list(it)
-    next(iter(it))
-    assert len(threads()) == 1
-    if ending == "close":
-        it.close()
-    else:
-        del it
-    assert not threads()
+def test_an_adapter_that_has_ended_leaves_its_thread_to_the_next(adapt, ending):
+    # MXNet keeps 5 MiB for each thread that has drawn a random number, ended or not.
+    used = set()
+    for _ in range(3):
+        source = Watched()
+        it, gone = adapt(source, prefetch=2), weakref.ref(source)
+        list(it)
+        next(iter(it))
+        used |= source.threads - {threading.current_thread()}
+        if ending == "close":
+            it.close()
+        del it, source
+        assert gone() is None
+    assert len(used) == 1
 
 
 def test_the_threads_draws_follow_the_callers_seed():
