@@ -147,6 +147,7 @@ def main():
     loader = DataLoader(dataset, 8, shuffle=True, num_workers=2, timeout=1)
     it = mxbridge.DataLoaderIter(loader, prefetch=2)
     sys.unraisablehook = lambda _: None  # Ctrl-C may land in an NDArray's __del__.
+    close_from_a_thread(it, dice)  # Its second prefetch thread takes memory once.
     for turn in range(1, resets + 1):
         if dice.random() < 0.03:
             dataset.fault.value = dice.randrange(1, len(FAULTS))

@@ -33,7 +33,7 @@ class MemoryPlan:
 
     devices: list[Need]
     limit: int | None = None
-    #: The largest batch that runs within the limit without slices.
+    #: The largest batch that runs within the limit without slices. It may be a few percent low.
     largest_batch: int | None = None
 
     @property

@@ -321,7 +321,10 @@ def test_the_interpreter_exits_cleanly_with_nothing_closed(start, tmp_path):
 @pytest.mark.slow
 def test_a_short_soak_stays_flat():
     soak = Path(__file__).parents[2] / "benchmarks" / "soak.py"
-    done = subprocess.run([sys.executable, soak, "--resets", "300"], capture_output=True, text=True)
+    # malloc's other arenas would still be filling in so short a run.
+    command = [sys.executable, soak, "--resets", "300"]
+    env = {**os.environ, "MALLOC_ARENA_MAX": "1"}
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 
 

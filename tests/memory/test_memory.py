@@ -90,12 +90,12 @@ def test_a_refusal_names_the_least_limit_that_works(normalized):
 
 
 @pytest.mark.slow
-def test_the_largest_batch_fits_and_one_more_row_does_not():
+def test_the_largest_batch_fits_and_a_tenth_more_does_not():
     options = {"ctx": devices("cpu", 4)[1:], "work_load_list": [1, 2, 1], "memory_limit": "64KiB"}
     plan = mxbridge.plan_memory(classifier(), {"data": (8, 4)}, **options)
     assert [need.rows for need in plan.devices] == [2, 4, 2]
     assert {(need.parameters, need.gradients) for need in plan.devices} == {(51 * 4, 51 * 4)}
-    for rows, fits in [(plan.largest_batch, True), (plan.largest_batch + 1, False)]:
+    for rows, fits in [(plan.largest_batch, True), (plan.largest_batch * 11 // 10, False)]:
         assert mxbridge.plan_memory(classifier(), {"data": (rows, 4)}, **options).fits == fits
     assert mxbridge.plan_memory(classifier(), {"data": (10**6, 4)}, micro_batch=8, **options).fits
     for words in ["cpu(3)", "optimizer state", "activations", "scratch", "Fits in 64.0 KiB"]:

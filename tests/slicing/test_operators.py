@@ -228,7 +228,7 @@ def check(symbol, values, axes, cut):
         mx.io.DataDesc(n, values[n].shape, values[n].dtype, "T" * a + "N") for n, a in axes.items()
     ]
     size, known = descs[0].shape[next(iter(axes.values()))], {n: a.shape for n, a in values.items()}
-    graph = Graph(Network(symbol), descs, [size], (), known)
+    graph = Graph(Network(symbol), descs, [size], (), known, dict.fromkeys(values, "f4"))
     trace = Trace(graph)
     value = trace.values[graph.network.outputs[0]]
     program = Program(graph, dict.fromkeys(values, "write"), direct=False)

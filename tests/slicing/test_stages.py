@@ -240,7 +240,7 @@ def test_float16_gradients_add_in_float32():
     module = bound(S.MakeLoss(S.cast(scaled, "float32")), (1024, 1), micro_batch=1)
     for _ in range(2):
         module.forward_backward(mx.io.DataBatch([mx.nd.full((1024, 1), 0.1)]))
-    assert module._exec_group.grad_arrays[0][0].asscalar() == pytest.approx(102.4, rel=1e-3)
+    assert module._exec_group.grad_arrays[0][0].asnumpy() == pytest.approx(102.4, rel=1e-3)
 
 
 @pytest.mark.parametrize("micro_batch", [None, 2])

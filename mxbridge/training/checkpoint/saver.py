@@ -31,7 +31,7 @@ from .data import Generators, get_generators, set_generators
 from .folder import WORKERS, Checkpoint, CheckpointFolder, is_plain, loads
 from .workers import Sigterm, workers_of
 
-_log = logging.getLogger("mxbridge").info
+_LOG = logging.getLogger("mxbridge")
 #: The moments at which MXNet's generator is seeded. The numbers go into the seeds.
 _RESET, _READ, _CALLBACKS = range(3)
 #: Holds the launcher's subfolders, while no ``fit`` is running.
@@ -118,7 +118,7 @@ class Saver(contextlib.ExitStack):
             batches = iter(())
         if own and not all(self._workers.each(lambda: batches is not None)):
             if self._batch:
-                _log("Epoch[%d] The data has another order, so the pass restarts", self._epoch)
+                _LOG.info("Epoch[%d] The data has another order, so the pass restarts", self._epoch)
             next(batches or iter(()), None)
             self._batch = 0
             self._start_epoch(reset=True)
@@ -265,11 +265,11 @@ class Saver(contextlib.ExitStack):
         if (self._epoch, self._batch) == (num_epoch, 0):
             self._notes["left at"] = self._seed, self._steps, False
         if self._epoch >= num_epoch:
-            _log("%s has %d epochs already", saved.path, self._epoch)
+            _LOG.info("%s has %d epochs already", saved.path, self._epoch)
             return
-        _log("Epoch[%d] Batch [%d] Resuming from %s", self._epoch, self._batch, saved.path)
+        _LOG.info("Epoch[%d] Batch [%d] Resuming from %s", self._epoch, self._batch, saved.path)
         for change in changes.values():
-            _log("Changed since the checkpoint: %s", change)
+            _LOG.info("Changed since the checkpoint: %s", change)
         self._resumed = own
 
     def _changes(self, summary: Any, own: Mapping[str, Any], workers: int) -> dict[str, str]:
