@@ -82,11 +82,11 @@ class Layout(NamedTuple):
         return next(span for span in self.spans if span.start <= rows.start < span.stop)
 
     def kept_bytes(self, device: int) -> int:
-        """The arrays that wait between stages, and two gradients as large as the largest."""
+        """The arrays that wait between stages, and the gradients of the four largest."""
         program, share = self.program, self.shares[device]
         kept = [entry for entry in program.kept if program.trace.values[entry].rows]
         sizes = [program.graph.bytes_of(entry) * share.rows // program.graph.rows for entry in kept]
-        return sum(sizes) + max(sizes, default=0)
+        return sum(sizes) + sum(sorted(sizes)[-4:]) * (program.last_learning >= 0)
 
 
 class Form(NamedTuple):

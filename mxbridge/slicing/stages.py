@@ -92,7 +92,7 @@ class Program:
 
     def edits(self, rows: int) -> dict[int, Node]:
         """The nodes to replace for this many rows."""
-        sized = rows != self.graph.rows and self.graph.fixed
+        sized = rows != self.graph.rows and (self.graph.fixed or not self.direct)
         return {**self.graph.edits_for(rows), **(self.trace.edits(rows) if sized else {})}
 
     def shapes_for(self, rows: int) -> Shapes | None:

@@ -125,7 +125,8 @@ class Step:
         """Let go of the executors, or only of these, unless a backward pass is still to come."""
         if self.pending or self._binding is None or binding not in (None, self._binding):
             return
-        self.forward()
+        if not self.ran:
+            self.forward()
         for held in [*self._outputs.values(), *itertools.chain(*self._gradients.values())]:
             held.parts = {rows: array.as_in_context(mx.cpu()) for rows, array in held.parts.items()}
         self._binding = None

@@ -228,9 +228,8 @@ class StageSymbol:
         slope = self._op("Reshape", slope, shape=(1, -1, *[1] * (axes - 2))[-axes:])
         # Only this array is kept for the backward pass. A zero counts as negative, as in stock.
         below = self._op("relu", self._op("_rminus_scalar", data, scalar=1e-30))
-        scaled = self._op("broadcast_mul", below, self._op("negative", slope))
-        chosen = {"op": "where", "name": node["name"]}
-        return self._add(chosen, self._op("BlockGrad", below), scaled, data)
+        lift = self._op("broadcast_mul", below, self._op("_rminus_scalar", slope, scalar=1))
+        return self._add({"op": "elemwise_add", "name": node["name"]}, data, lift)
 
     def _take_gradients(self) -> None:
         stage, pulls = self._stage, {}

@@ -37,6 +37,24 @@ class ClipNorm(mx.operator.CustomOpProp):
         return Operator()
 
 
+@mx.operator.register("twelve_regions")
+class TwelveRegions(mx.operator.CustomOpProp):
+    """As a detector's sampler: its shape inference gives 12 rows for any batch."""
+
+    def infer_shape(self, shapes):
+        return shapes, [(12, 18)], []
+
+    def create_operator(self, ctx, shapes, dtypes):
+        class Operator(mx.operator.CustomOp):
+            def forward(self, is_train, req, in_data, out_data, aux):
+                self.assign(out_data[0], req[0], in_data[0].reshape((12, 18)))
+
+            def backward(self, req, out_grad, in_data, out_data, in_grad, aux):
+                self.assign(in_grad[0], req[0], out_grad[0].reshape(in_data[0].shape))
+
+        return Operator()
+
+
 def conv(x, width=4, size=3):
     return S.Convolution(x, num_filter=width, kernel=(size, size), pad=(size // 2,) * 2)
 
@@ -205,6 +223,12 @@ def test_a_custom_operator_sees_all_rows_once_and_slices_go_on_after_it():
     assert [rows for name, rows in seen.items() if convolved.fullmatch(name)] == [2, 2]
 
 
+def test_regions_of_a_fixed_number_can_be_regrouped_by_image():
+    regions = S.Custom(conv(S.var("data")), op_type="twelve_regions")
+    loss = S.MakeLoss(S.square(scores(regions)))
+    assert_as_stock(loss.reshape((6, -1, 3)), 6, dtype="float32", micro_batch=2)
+
+
 def bound(symbol, shape, **options):
     module = mxbridge.Module(symbol, label_names=None, **options)
     module.bind([("data", shape)])
@@ -325,3 +349,14 @@ def test_one_line_says_what_was_chosen_and_what_it_costs(caplog):
     [line] = caplog.messages
     assert line.startswith("each device runs its 6 rows in slices of 2, in 4 stages; the forward")
     assert "on the host; clip_norm" in line
+
+
+def test_freeing_a_finished_step_runs_nothing_again():
+    module = bound(S.make_loss(norm(conv(S.var("data")))), (6, *SHAPE), micro_batch=2)
+    module.forward_backward(mx.io.DataBatch([mx.nd.ones((6, *SHAPE))]))
+    mx.nd.waitall()
+    seen = []
+    module._exec_group.execs[0].set_monitor_callback(lambda name, handle: seen.append(name))
+    module.bind([("data", (4, *SHAPE))], force_rebind=True)
+    mx.nd.waitall()
+    assert not seen
