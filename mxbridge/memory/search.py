@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import zlib
 from typing import Callable, Hashable, Iterator, Mapping, NamedTuple, Sequence
@@ -66,10 +67,10 @@ class Search:
     def best(self, fair: bool) -> tuple[Plan, Way] | None:
         """The whole share, then the whole share recomputed, and then the largest slices."""
         self.warm_up()
-        for way in self._ways():
+        for way, keep in itertools.product(self._ways(), (True, False)):
             layout = self._lay_out(way)
-            self.explore(way, self._most, max(self._rooms(layout, fair)[1]))
-            rooms, left = self._rooms(layout, fair)  # Trials leave temporary space behind.
+            self.explore(way, self._most, max(self._rooms(layout, fair, keep)[1]))
+            rooms, left = self._rooms(layout, fair, keep)  # Trials leave temporary space behind.
             found = self._sized(way, left) if way.sizes else way
             if all(self._fits(self._lay_out(found), d, left[d]) for d in self._busy):
                 readings = [self.estimate(self._lay_out(found), d) for d in self._busy]
@@ -78,13 +79,13 @@ class Search:
                 return Plan(self._lay_out(found), readings, keeps, fair), found
         return None
 
-    def _rooms(self, layout: Layout, fair: bool) -> tuple[list[float], list[float]]:
+    def _rooms(self, layout: Layout, fair: bool, keep: bool) -> tuple[list[float], list[float]]:
         """Each device's room, and the part of it that is for executors.
 
-        Arrays between stages stay on a GPU if they leave the slices half of it.
+        With ``keep``, arrays between stages stay on a GPU if they leave the slices half of it.
         """
         rooms = [self._account.room(device, fair, layout.keeps) for device in self._busy]
-        kept = [self._kept(layout, device) for device in self._busy]
+        kept = [self._kept(layout, device) * keep for device in self._busy]
         return rooms, [room - size * (2 * size < room) for room, size in zip(rooms, kept)]
 
     def _kept(self, layout: Layout, device: int) -> int:
@@ -92,12 +93,15 @@ class Search:
 
     def warm_up(self, always: bool = False) -> None:
         """cuDNN loads its code at first use, which is no cost of the rows, but leaves less free."""
-        layout = self._alone(self._first._replace(sizes=(1,)), 1)
+        operators = frozenset(self._lay_out(self._first).program.graph.network.operators)
         for device in self._busy if self._account.memory_limit == "auto" else [0]:
-            ctx = self._devices[device]
-            key = ctx, frozenset(layout.program.graph.network.operators)
+            key = (ctx := self._devices[device]), operators
             if gpu.is_gpu(ctx) and key not in _WARMED_UP and (always or not self.is_ample()):
                 _WARMED_UP.add(key)
+                layout = self._alone(self._first._replace(sizes=(1,)), 1)
+                # A whole stage runs on all its rows, so even one slice may not fit.
+                if 2 * footprint(layout, 0, ctx).sum() > self._account.room(device, False):
+                    layout = self._alone(Way(self._recomputing[-1], (1,)), 1)
                 self._try(layout, device, math.inf)
                 self._account.ledgers[ctx].refresh()
 
@@ -125,7 +129,7 @@ class Search:
         return _DYNAMIC * max(reading.total, reading.footprint * records)
 
     def last_resort(self) -> tuple[Plan, Way]:
-        """The way that needs least, if the limit is "auto" and it fits in all that is free."""
+        """The way that needs least, if it fits: in the limit, or for "auto" in all that is free."""
         account, ctx, found = self._account, self._devices[0], []
         account.clear()
         account.clear_others(math.inf)
@@ -142,9 +146,10 @@ class Search:
         lacking, way, readings = min(found, key=lambda each: each[0])
         layout = self._lay_out(way)
         updates = sum(account.fixed(ctx)[4:6]) * (not account.updates.begun)
-        if account.memory_limit == "auto" and readings[0].total / 1.05 + updates < free:
+        stretches = account.memory_limit == "auto" and readings[0].total / 1.05 + updates < free
+        if lacking <= 0 or stretches:
             for ledger in account.ledgers.values():
-                ledger.limit += lacking + 1
+                ledger.limit += max(0, lacking + 1)
             return Plan(layout, readings, [0] * len(readings), False), way
         # A larger limit gives cuDNN a larger workspace.
         least = (account.limit + lacking) * 1.03 * (16 / 15 if layout.workspace else 1)

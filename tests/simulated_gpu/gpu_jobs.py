@@ -361,3 +361,21 @@ def saving(folder, device, epochs):
     module.fit(mx.io.NDArrayIter(*arrays(8, 512), 4), num_epoch=epochs, **options)
     mx.nd.waitall()
     return len(steps), driver.used()
+
+
+def mostly_whole(limit):
+    """The peak or the refusal, for a net whose whole stage takes most of what it needs."""
+    net = S.Convolution(S.var("data"), num_filter=32, kernel=(3, 3), pad=(1, 1))
+    for _ in range(8):
+        net = S.softmax(net, axis=0)
+    for _ in range(12):
+        net = S.tanh(net * 2)
+    scores = S.FullyConnected(S.mean(net, axis=(2, 3)), num_hidden=10)
+    module = mxbridge.Module(
+        S.SoftmaxOutput(scores, name="softmax"), context=mx.gpu(), memory_limit=limit
+    )
+    try:
+        step(ready(module, 256, 3, 32, 32), batch(256, 3, 32, 32))
+    except MemoryError as error:
+        return str(error)
+    return peak()

@@ -150,3 +150,15 @@ def train_a_resnet(kvstore):
 def echo(*args, **kwargs):
     print("This is not the result.")
     return args, kwargs, os.environ["GREETING"], mx.context.num_gpus()
+
+
+def free_mib_at_each_moment():
+    def free():
+        mx.nd.waitall()
+        return mx.context.gpu_memory_info(0)[0] / MIB
+
+    found = [free()]
+    one = mx.nd.zeros((1, 1, 1, 1), mx.gpu())
+    found.append(free())
+    mx.nd.Convolution(one, one, kernel=(1, 1), num_filter=1, no_bias=True, cudnn_tune="off")
+    return [*found, free()]

@@ -1,5 +1,7 @@
 """On MXNet's GPU build, a job stays within its limit, binds, and copies no more than stock."""
 
+import re
+
 import gpu_jobs as jobs
 import pytest
 from simulator import driver
@@ -158,3 +160,8 @@ def test_a_script_that_one_gpu_holds_and_two_do_not_is_cured_by_the_launcher(tmp
     cured = run("-m", "mxbridge", "--memory-limit", "auto", script, 2)
     assert cured.returncode == 0, cured.stderr
     assert "mxbridge: each device runs its 4096 rows" in cured.stderr
+
+
+def test_the_least_limit_that_a_refusal_names_works(simulate):
+    least = int(re.search(r"works is (\d+)KiB", simulate(jobs.mostly_whole, "50M"))[1])
+    assert simulate(jobs.mostly_whole, f"{least}KiB") <= least / 1024

@@ -134,3 +134,7 @@ def test_the_command_passes_on_settings_arguments_and_status(monkeypatch, ending
     command = [sys.executable, "-m", "simulator", "-u", "-c", script, "two words"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.stdout, done.returncode) == ("[0.0, 0.0] ['two words']\n", status)
+
+
+def test_free_memory_falls_by_pages_and_by_cudnns_code(simulate):
+    assert simulate(jobs.free_mib_at_each_moment, settings={"mib": 1000}) == [1000, 998, 598]
