@@ -29,6 +29,8 @@ class DataIterSource(Source):
         #: What gives a pass's batches; None until the class's own __iter__ has made it.
         self._new_items: Any = None if inspection.iterates_apart(iterator) else iterator
         self._items, self._in_mid_pass = self._new_items, False
+        #: The next pass's first batch, if a PrefetchingIter has read it already.
+        self.early: DataBatch | None = None
 
     @property
     def description(self) -> Description:
@@ -56,7 +58,7 @@ class DataIterSource(Source):
         )
 
     def _batches(self, resets: bool = True) -> Iterator[Batch]:
-        if resets and not inspection.at_start(self._iterator):
+        if resets and self.early is None and not inspection.at_start(self._iterator):
             self._reset()
         held, given = (
             [(each, inspection.cursor_of(each)) for each in inspection.held_by(self._iterator)],
@@ -84,6 +86,9 @@ class DataIterSource(Source):
         self._iterator.reset()
 
     def _next(self) -> DataBatch | None:
+        early, self.early = self.early, None
+        if early is not None:
+            return early
         if self._items is None:
             self._items = iter(self._iterator)
         try:

@@ -148,6 +148,12 @@ def iterates_apart(iterator: Any) -> bool:
     return own == {"__iter__"} or inspect.isgeneratorfunction(getattr(kind, "__iter__", None))
 
 
+def is_self_contained(iterator: Any) -> bool:
+    """Whether a user's class makes its batches in its own ``next()``, from no other iterator."""
+    alone = cursor_of(iterator) is None and len(held_by(iterator, resized=True)) == 1
+    return alone and not iterates_apart(iterator)
+
+
 def at_start(iterator: Any) -> bool:
     """Whether a stock iterator needs no reset, which would draw a shuffle or lose kept rows."""
     if type(iterator) is NDArrayIter:

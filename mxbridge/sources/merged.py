@@ -10,7 +10,8 @@ from mxnet.io import NDArrayIter, PrefetchingIter, ResizeIter
 
 from ..batch.record import Batch, is_numeric, refuse_unstacked
 from .base import Description, Length, PassPlan, Source, Stated
-from .inspection import notes_on, rolls_over
+from .data_iter import DataIterSource
+from .inspection import is_self_contained, notes_on, rolls_over
 
 #: How the flags of the parts' descriptions combine.
 _FLAGS: dict[str, Callable[[Iterator[bool]], Any]] = {
@@ -243,11 +244,15 @@ class PrefetchedSource(MergedSource):
         for ready, thread in zip(self._outer.data_ready, self._outer.prefetch_threads):
             while thread.is_alive() and not ready.wait(0.05):
                 pass
-        for each, early in zip(self._outer.iters, self._outer.next_batch):
+        # Stock goes on from that batch. A reset would shuffle anew, or lose a stream's rows.
+        unread = isinstance(self._outer.current_batch, list)
+        for part, each, early in zip(self._parts, self._outer.iters, self._outer.next_batch):
             notes = notes_on(each)
             is_new, notes["early"] = notes.get("early") is not early, early
             if is_new and type(each) is NDArrayIter and each.cursor == 0 and not rolls_over(each):
-                each.cursor = -each.batch_size  # A reset would draw another shuffle than stock's.
+                each.cursor = -each.batch_size
+            elif is_new and unread and type(part) is DataIterSource and is_self_contained(each):
+                part.early = early
         return super().read(plan, skip)
 
     def _check_orders(self) -> None:

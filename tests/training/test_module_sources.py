@@ -64,3 +64,37 @@ def test_an_integer_is_not_rounded_on_its_way_into_the_executor():
 def test_reset_false_is_refused_for_a_source_with_no_place():
     with pytest.raises(ValueError, match="Wrap it in a DataLoaderIter"):
         fitted().predict(DataLoader(X, 4), reset=False)
+
+
+class Drawn(mx.io.DataIter):
+    """Each reset draws an order, and so does the first read."""
+
+    provide_data, provide_label = [("data", (2, X.shape[1]))], [("softmax_label", (2,))]
+
+    def __init__(self):
+        super().__init__(2)
+        self.random, self.left = np.random.RandomState(0), None
+
+    def reset(self):
+        self.left = np.split(self.random.permutation(10), 5)
+
+    def next(self):
+        if self.left is None:
+            self.reset()
+        if not self.left:
+            raise StopIteration
+        rows = self.left.pop()
+        return mx.io.DataBatch([mx.nd.array(X[rows])], [mx.nd.array(Y[rows])], 0)
+
+
+def test_fit_sees_stocks_orders_behind_a_prefetching_iter():
+    def labels_seen(kind):
+        def note(param):
+            seen.append(param.locals["data_batch"].label[0].asnumpy().tolist())
+
+        seen, module, batches = [], kind(mlp()), mx.io.PrefetchingIter(Drawn())
+        for _ in range(2):
+            module.fit(batches, num_epoch=2, batch_end_callback=note)
+        return seen
+
+    assert labels_seen(Module) == labels_seen(mx.mod.Module)
