@@ -108,7 +108,7 @@ class Sigterm(contextlib.ExitStack):
 
     def __enter__(self) -> Sigterm:
         # Python can set a handler only in the main thread, and can't put back one that C code set.
-        self._pid, in_main = os.getpid(), threading.current_thread() is threading.main_thread()
+        in_main = threading.current_thread() is threading.main_thread()
         holds = in_main and signal.getsignal(signal.SIGTERM) is not None
         self.callback(self._give_back, holds and signal.signal(signal.SIGTERM, self._note))
         return self
@@ -125,11 +125,21 @@ class Sigterm(contextlib.ExitStack):
         if self.pending:
             self.pending = False
             # A container's first process ignores a signal that it has no handler for, and goes on.
-            if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL and os.getpid() == self._pid != 1:
+            if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL and os.getpid() != 1:
                 stock_pool.end_pools()
             signal.raise_signal(signal.SIGTERM)
 
     def _note(self, number: int, frame: Any) -> None:
         self.pending = True
-        if os.getpid() != self._pid:  # A forked worker, which its pool is ending.
-            self.close()
+
+
+def _give_back_in_child() -> None:
+    """A pool ends its workers with SIGTERM, which a handler in Python can miss."""
+    holder = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
+    if isinstance(holder, Sigterm):
+        holder.pending = False
+        holder.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_give_back_in_child)
