@@ -1,4 +1,6 @@
+import gc
 import multiprocessing
+import os
 import random
 
 import mxbridge  # noqa: F401  (makes MXNet importable)
@@ -17,6 +19,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+os.environ["MXNET_USE_OPERATOR_TUNING"] = "0"  # Timing the kernels slows each child's import.
 
 # Datasets here hold lambdas, which only a fork can give to a worker. It is the default up to Python
 # 3.13, and the other start methods have tests of their own.
@@ -40,6 +43,4 @@ def np_mode():
 @pytest.fixture(autouse=True, scope="session")
 def _cheap_loaders():
     # Each Gluon loader runs a full collection as it is made; this keeps the imports out of it.
-    import gc
-
     gc.freeze()

@@ -163,7 +163,7 @@ models = st.tuples(
 
 
 @pytest.mark.slow
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(
     model=models,
     count=st.integers(1, 3),

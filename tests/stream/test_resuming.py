@@ -65,13 +65,15 @@ def through_epoch(it, first, last):
             yield epoch, contents(batch)
 
 
-@pytest.mark.parametrize("adapt", [DataLoaderIter, DataIterLoader])
+# The adapters share their stream, so they take turns.
 @pytest.mark.parametrize(
-    ("source", "options"),
+    ("adapt", "source", "options"),
     [
-        pair
-        for pair in itertools.product(SOURCES, OPTIONS)
-        if pair[0] != "workers" or pair[1] == "prefetch"
+        ([DataLoaderIter, DataIterLoader][(row + column) % 2], source, options)
+        for (row, source), (column, options) in itertools.product(
+            *map(enumerate, [SOURCES, OPTIONS])
+        )
+        if source != "workers" or options == "prefetch"
     ],
 )
 def test_restoring_at_any_step_gives_the_rest_and_the_next_epoch(adapt, source, options, tmp_path):

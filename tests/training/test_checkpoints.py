@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import json
+import os
 import random
 import signal
 import subprocess
@@ -34,6 +35,14 @@ from image_support import encode, noise, write_images
 
 import mxbridge
 from mxbridge.training.checkpoint import saver
+
+
+def _let_pools_end_this_worker():
+    if signal.getsignal(signal.SIGTERM) is crash:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+os.register_at_fork(after_in_child=_let_pools_end_this_worker)
 
 
 @pytest.fixture(autouse=True)

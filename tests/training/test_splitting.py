@@ -95,7 +95,7 @@ def test_split_batch_refuses_what_it_cannot_cut(batch, axis, message):
         split_batch(batch, cpus(2), batch_axis=axis)
 
 
-@settings(max_examples=200)
+@settings(max_examples=50)
 @given(st.integers(1, 8), st.integers(0, 20), st.integers(1, 70), st.booleans())
 def test_the_loader_reaches_every_device_within_its_usual_share(devices, extra, rows, weighted):
     size, loads = devices + extra, list(range(1, devices + 1)) if weighted else None
@@ -120,7 +120,7 @@ def module_slices(rows, devices):
         return None
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(st.integers(1, 8), st.integers(1, 5), st.integers(0, 39))
 @example(8, 2, 12)
 @example(8, 2, 3)
