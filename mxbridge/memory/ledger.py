@@ -145,8 +145,6 @@ class Account:
         self._updates = Updates()
         self._weights: dict[str, Weight] = {}
         self._fixed: dict[mx.Context, Need] = {}
-        #: Bytes on each device that belong to the training loop, such as states or its batches.
-        self._extra = 0
         #: Its weights and gradients exist already.
         self.is_allocated = False
         #: About the bytes of a device's whole share.
@@ -191,7 +189,7 @@ class Account:
         shared = any(len(ledger.accounts) > 1 for ledger in self.ledgers.values())
         return not (shared or self.is_busy)
 
-    def declare(self, weights: Sequence[Weight], wish: int, extra: int = 0) -> None:
+    def declare(self, weights: Sequence[Weight], wish: int) -> None:
         """Enter a graph's needs. The account joins its devices' ledgers with its first graph."""
         if self.memory_limit is None:
             return
@@ -205,13 +203,13 @@ class Account:
             key = ctx, fresh.limit if "%" not in str(self.memory_limit) else self.memory_limit
             self.ledgers[ctx] = fresh if self._alone else _LEDGERS.setdefault(key, fresh)
             self.ledgers[ctx].accounts.add(self)
-        before = dict(self._weights), self.wish, self._extra
+        before = dict(self._weights), self.wish
         # A predictor may share the weights that another module trains.
         self._weights.update(
             (each.name, each) for each in weights if each.trained or each.name not in self._weights
         )
-        self.wish, self._extra = max(self.wish, wish), max(self._extra, extra)
-        if before != (self._weights, self.wish, self._extra):
+        self.wish = max(self.wish, wish)
+        if before != (self._weights, self.wish):
             self.updates = self._updates
 
     def declare_only(self, weights: Sequence[Weight]) -> None:
@@ -227,7 +225,7 @@ class Account:
             gradients = sum(gpu.taken(each.size, ctx) for each in weights if each.trained) * copies
             slack = self.limit / 50 if self.limit < math.inf and not self._alone else 0
             costs = self._updates.costs(weights, self._updates.devices or self.devices, ctx, slack)
-            self._fixed[ctx] = Need(ctx, 0, own, gradients, *costs, self._extra, 0)
+            self._fixed[ctx] = Need(ctx, 0, own, gradients, *costs, 0, 0)
         return self._fixed[ctx]
 
     def check_weights(self) -> None:

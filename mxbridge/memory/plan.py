@@ -104,7 +104,7 @@ def _ones(form: Form) -> dict[str, Held]:
     """A batch for the trials. A one is valid as a class, an index and a sequence's length."""
     inputs, graph = {}, form.graph
     for desc in with_rows(graph.descs, max(form.rows, graph.rows)):
-        ones = mx.nd.ones(desc.shape, mx.cpu(), graph.types[graph.network.variables[desc.name], 0])
+        ones = mx.nd.ones(desc.shape, mx.cpu(), graph.type_of(desc.name))
         rows = Rows(batch_axis(desc)) if batch_axis(desc) >= 0 else None
         inputs[desc.name] = Held(rows, [(Slice(0, 0, max(form.rows, graph.rows)), ones)])
     return inputs

@@ -48,10 +48,8 @@ class Options:
     def __post_init__(self) -> None:
         self.devices = contexts(self.devices)
         self.loads = work_loads(len(self.devices), self.loads or None)
-        rows = self.micro_batch
-        if rows is not None and (
-            rows is True or not isinstance(rows, (int, np.integer)) or rows < 1
-        ):
+        rows = 1 if self.micro_batch is None else self.micro_batch
+        if rows is True or not isinstance(rows, (int, np.integer)) or rows < 1:
             raise ValueError(
                 f"micro_batch is rows per device at a time, a positive integer, not {rows!r}."
             )
@@ -84,13 +82,8 @@ class Planner:
         replicas: Sequence[Replica],
         unfed: Sequence[str] = (),
     ) -> None:
-        self.network, self.options, self.account, self.replicas = (
-            network,
-            options,
-            account,
-            replicas,
-        )
-        self._requests, self._unfed = requests, unfed
+        self.network, self.options, self.account = network, options, account
+        self.replicas, self._requests, self._unfed = replicas, requests, unfed
         self.arranger = Arranger(options.loads, options.loss_scope, options.batch_norm, requests)
         self._graphs: dict[Hashable, tuple[Graph, int]] = {}
         #: Each plan, with the version of the accounts at which it was last seen to fit.
@@ -122,9 +115,8 @@ class Planner:
     ) -> Step:
         """A step that has yet to run. Under a limit, a new form may take trials on its inputs."""
         plan = self.plan(form, inputs)
-        pinned = (
-            form.rows == self.arranger.usual and form.graph is next(iter(self._graphs.values()))[0]
-        )
+        bound, _ = next(iter(self._graphs.values()))
+        pinned = form.rows == self.arranger.usual and form.graph is bound
         binding = self.account.binding(plan, self.replicas, self, pinned)
         step = Step(binding, inputs, form.is_train, salt, add_up)
         step.pending = form.learns and binding.layout.program.last_learning >= 0
@@ -133,10 +125,8 @@ class Planner:
 
     def plan(self, form: Form, inputs: Mapping[str, Held]) -> Plan:
         plan, way, version = self._plans.get(form, (None, None, None))
-        if plan and (
-            not self.account.ledgers
-            or (version == Account.version and self.account.is_sole and not self.account.recorded)
-        ):
+        unchanged = version == Account.version and not self.account.recorded
+        if plan and (not self.account.ledgers or (unchanged and self.account.is_sole)):
             return plan
         if not plan or not self._fits(plan):
             plan, way = self._inherited(form) or self._choose(form, inputs)
@@ -173,9 +163,8 @@ class Planner:
         layout = self.arranger.lay_out(form, way.sizes)
         convolves = not self.network.operators.isdisjoint({"Convolution", "Deconvolution"})
         # A sixteenth of the limit for cuDNN, as a power of two and at most MXNet's own default.
-        bounded = (
-            convolves and self.account.limit < math.inf and gpu.is_gpu(self.options.devices[0])
-        )
+        on_gpu = gpu.is_gpu(self.options.devices[0])
+        bounded = convolves and on_gpu and self.account.limit < math.inf
         workspace = 1 << int(np.clip(math.log2(self.account.limit / 16), 20, 30)) if bounded else 0
         return layout._replace(recomputes=way.recomputes and form.learns, workspace=workspace)
 
@@ -185,9 +174,8 @@ class Planner:
         if gpu.is_gpu(self.options.devices[0]) and (most < _ANY or self.account.ledgers):
             most = min(most, gpu.most_rows(form.graph))
         whole = max(share.rows for share in self.arranger.lay_out(form, None).slices) <= most
-        return Way(
-            self.options.recompute is True, None if whole else (most,) * len(self.options.devices)
-        )
+        sizes = None if whole else (most,) * len(self.options.devices)
+        return Way(self.options.recompute is True, sizes)
 
     def _fits(self, plan: Plan) -> bool:
         return all(
@@ -198,25 +186,20 @@ class Planner:
 
     def _declare(self, graph: Graph, share: int) -> None:
         weights = [
-            Weight(
-                name, shape, graph.types[graph.network.variables[name], 0], name in self._requests
-            )
+            Weight(name, shape, graph.type_of(name), name in self._requests)
             for name, shape in graph.weights.items()
         ]
         program = self.arranger.program(graph, self.learns)
         sizes = program.sizes_of(program.stages[0])
-        self.account.declare(
-            weights, sum(sizes if self.learns else sizes[:4]) * share // graph.rows
-        )
+        wish = sum(sizes if self.learns else sizes[:4]) * share // graph.rows
+        self.account.declare(weights, wish)
 
     def _inherited(self, form: Form) -> tuple[Plan, Way] | None:
         """A short batch, or a prediction, runs as training does, in the arrays that are there."""
         for other, (plan, way, _) in self._plans.items():
             within = other.graph is form.graph and other.rows >= form.rows and other != form
             if within and other.learns >= form.learns and self.account.ledgers and self._fits(plan):
-                layout = self.layout(
-                    form._replace(learns=other.learns) if way.sizes is None else form, way
-                )
+                layout = self.layout(form if way.sizes else form._replace(learns=other.learns), way)
                 pairs = itertools.zip_longest(layout.shares, plan.layout.shares)
                 smaller = all(not a or (b and a.rows <= b.rows) for a, b in pairs)
                 if smaller and self._fits(plan := plan.for_layout(layout)):
@@ -227,9 +210,7 @@ class Planner:
         first, count = self.first_way(form), len(self.options.devices)
         if not self.account.ledgers:
             # As in stock, one executor both trains and predicts.
-            layout = self.layout(
-                form._replace(learns=self.learns) if first.sizes is None else form, first
-            )
+            layout = self.layout(form if first.sizes else form._replace(learns=self.learns), first)
             size = int(footprint(layout, 0, self.options.devices[0]).sum())
             return Plan(layout, [Reading(size, 0)] * count, [0] * count), first
         search = self.search(form, inputs)
@@ -264,14 +245,12 @@ class Planner:
         words += [f"in {len(program.stages)} stages"] * (len(program.stages) > 1)
         words += ["recomputing activations"] * layout.recomputes
         words += [f"within {show_size(account.limit)}"] if account.ledgers else []
-        costs = ["the forward pass runs twice"] * (
-            layout.recomputes or any(map(program.repeats, program.stages))
-        )
+        twice = layout.recomputes or any(map(program.repeats, program.stages))
+        costs = ["the forward pass runs twice"] * twice
         costs += [f"{show_size(plan.host_bytes)} wait on the host"] * (plan.host_bytes > 0)
         if most < share and program.trace.whole:
-            costs.append(
-                f"{describe(self.network.nodes[min(program.trace.whole)])} needs all rows at once"
-            )
+            whole = self.network.nodes[min(program.trace.whole)]
+            costs.append(f"{describe(whole)} needs all rows at once")
         LOG.info("%s", "; ".join([", ".join(words), *costs]))
 
 

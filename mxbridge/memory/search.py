@@ -173,7 +173,7 @@ class Search:
         return fixed._replace(
             rows=max(layout.sizes_on(device), default=0),
             parameters=fixed.parameters + others,
-            activations=fixed.activations + shared + int(sum(self._account.recorded.values())),
+            activations=shared + int(sum(self._account.recorded.values())),
             scratch=int(self._cost(reading, device)) - shared + ledger.overhead,
         )
 

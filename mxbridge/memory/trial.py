@@ -164,10 +164,7 @@ def _replica_on(ctx: mx.Context, own: Replica | None, layout: Layout) -> Iterato
     graph, requests = layout.program.graph, layout.program.requests
     states = set(graph.network.auxiliary)
     if own is None or own.ctx.device_type != ctx.device_type:
-        types = {name: graph.types[graph.network.variables[name], 0] for name in graph.weights}
-        weights = {
-            name: mx.nd.zeros(shape, ctx, types[name]) for name, shape in graph.weights.items()
-        }
+        weights = {n: mx.nd.zeros(s, ctx, graph.type_of(n)) for n, s in graph.weights.items()}
     else:
         shared = gpu.is_gpu(ctx)
         weights = {

@@ -21,7 +21,7 @@ from mxnet.ndarray import NDArray
 from . import gpu, totals
 from .gradients import CAN_ADD, Gradients, like, overwritten
 from .layout import Layout, Slice
-from .network import RECOMPUTED, Entry, Shape, is_synchronized
+from .network import Entry, Shape, is_synchronized
 from .stages import Stage
 from .symbols import StageSymbol
 
@@ -160,17 +160,8 @@ class Run:
         gradients = {n: binding.gradients[device][n] for n in arguments if n in learning}
         requests = {n: program.requests[n] if layout.direct else "add" for n in gradients}
         unable = overwritten(nodes, [nodes[number] for number in self.stage.nodes])
-        by_hand = [
-            name
-            for name, array in gradients.items()
-            if requests[name] == "add"
-            and (
-                name in unable
-                or not CAN_ADD
-                or array.stype != "default"
-                or array.dtype == np.float16
-            )
-        ]
+        unable.update(n for n, a in gradients.items() if a.stype != "default" or a.dtype == np.half)
+        by_hand = [n for n in gradients if requests[n] == "add" and (n in unable or not CAN_ADD)]
         terms = [binding.term(device, name) for name in by_hand]
         masters = [binding.masters[device].get(name) for name in by_hand]
         self._sums = Gradients(gradients[name] for name in by_hand).adding(terms, masters)
@@ -201,11 +192,9 @@ class Run:
     def unloaded(self, name: Hashable, array: NDArray) -> NDArray:
         """The array from which to copy one of the executor's results."""
         dock = self._docks_out.get(name)
-        return (
-            array
-            if dock is None or dock.context != array.context
-            else mx.nd.identity(array, out=dock)
-        )
+        if dock is None or dock.context != array.context:
+            return array
+        return mx.nd.identity(array, out=dock)
 
     def backward(self, heads: Sequence[NDArray], is_train: bool) -> None:
         self.executor.backward(list(heads), is_train)
@@ -222,9 +211,7 @@ class Binding:
         self.layout, self.replicas, self.workspace, self.lane = layout, replicas, workspace, lane
         program = layout.program
         self.graph = graph = program.graph
-        self.mirrors = layout.recomputes or any(
-            RECOMPUTED in n.get("attrs", {}) for n in graph.nodes
-        )
+        self.mirrors = layout.recomputes or graph.network.has_recomputed_nodes
         #: MXNet's generators are per thread, and an executor keeps those of the one that bound it.
         self.thread = threading.get_ident()
         on_cpus = not gpu.is_gpu(replicas[0].ctx) and len(layout.shares) > 1
@@ -300,12 +287,8 @@ class Binding:
             for rows in layout.runs_of(stage):
                 span = layout.span_of(rows)
                 size = (stage.whole and layout.filled) or rows.rows
-                own = (
-                    (self.lane, index, layout.spans.index(span) - rows.device)
-                    if stage.keeps
-                    else None
-                )
-                own = None if layout.direct and own == (0, 0, 0) else own
+                lane = self.lane, index, layout.spans.index(span) - rows.device
+                own = lane if stage.keeps and (any(lane) or not layout.direct) else None
                 for backward in (False, True) if stage.backward else (False,):
                     passes = both or not backward, both or backward
                     made = symbol(stage, size, span.rows, layout.means_over[rows.device], *passes)

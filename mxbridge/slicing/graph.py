@@ -97,6 +97,9 @@ class Graph:
         found = self.network.internals.infer_type_partial(**given)[1]
         return {e: np.dtype(kind or "float32") for e, kind in zip(self.network.entries, found)}
 
+    def type_of(self, variable: str) -> np.dtype:
+        return self.types[self.network.variables[variable], 0]
+
     def bytes_of(self, entry: Entry) -> int:
         return math.prod(self.shapes[entry]) * self.types[entry].itemsize
 

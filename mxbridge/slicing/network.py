@@ -79,6 +79,7 @@ class Network:
         self.arguments: list[str] = symbol.list_arguments()
         self.auxiliary: list[str] = symbol.list_auxiliary_states()
         self.operators = {node["op"] for node in self.nodes}
+        self.has_recomputed_nodes = any(RECOMPUTED in node.get("attrs", {}) for node in self.nodes)
 
     @functools.cached_property
     def internals(self) -> mx.sym.Symbol:

@@ -119,14 +119,10 @@ class Program:
         """The bytes of a stage's arrays for the graph's own number of rows, largest first."""
         if stage not in self._sizes:
             graph, own = self.graph, set(stage.nodes)
-            computed = [
-                e
-                for e in graph.network.entries
-                if e[0] in own and graph.nodes[e[0]]["op"] != "null"
-            ]
-            sizes = list(
-                map(graph.bytes_of, [*computed, *stage.reads, *stage.pulled, *stage.learns])
-            )
+            own -= set(graph.network.variables.values())
+            computed = [entry for entry in graph.network.entries if entry[0] in own]
+            arrays = *computed, *stage.reads, *stage.pulled, *stage.learns
+            sizes = list(map(graph.bytes_of, arrays))
             for number, index in computed:
                 if graph.nodes[number]["op"] == "RNN" and not index:  # Its gates, in each layer.
                     layers = attribute(graph.nodes[number], "num_layers")
@@ -265,10 +261,8 @@ class Program:
             reached_nodes = {entry[0] for entry in reached}
             for number in reversed(stage.nodes):
                 # An unknown operator may be a loss.
-                is_loss = nodes[number]["op"] in LOSSES or nodes[number]["op"] not in {
-                    *TABLE,
-                    "null",
-                }
+                op = nodes[number]["op"]
+                is_loss = op in LOSSES or (op not in TABLE and op != "null")
                 if number in self.learning and (is_loss or number in reached_nodes):
                     stage.backward.add(number)
                     reached.update(inputs_of(nodes[number]))

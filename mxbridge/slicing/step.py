@@ -12,7 +12,6 @@ import numpy as np
 from mxnet.executor import Executor
 from mxnet.ndarray import NDArray
 
-from . import gpu
 from .binding import Binding, Run
 from .layout import Slice, in_turn
 from .network import Entry, inputs_of, takes_statistics, uses_cudnn
@@ -110,11 +109,8 @@ class Step:
 
     def executors(self) -> list[Executor]:
         """Each busy device's one executor, if the step is direct and still has them."""
-        direct = self.layout.direct and self._binding is not None
-        runs = [
-            self.binding.runs[self._stages[0], span, False] for span in self.layout.spans if direct
-        ]
-        return [run.executor for run in runs]
+        spans = self.layout.spans if self.layout.direct and self._binding else ()
+        return [self.binding.runs[self._stages[0], span, False].executor for span in spans]
 
     def copy_inputs(self) -> None:
         """For a step that runs after its batch's arrays may have been refilled."""
@@ -142,11 +138,8 @@ class Step:
 
     def _run_forward(self, stage: Stage) -> None:
         if self._done < self._known and stage.keeps:
-            runs = {
-                rows: self.binding.runs[stage, rows, False] for rows in self.layout.runs_of(stage)
-            }
-            for rows, run in runs.items():
-                self._save(stage, run, rows)
+            for rows in self.layout.runs_of(stage):
+                self._save(stage, self.binding.runs[stage, rows, False], rows)
             return
         self._take_over_totals()
         self._draw_seeds(stage)
@@ -186,12 +179,7 @@ class Step:
 
     def _run_backward(self, stage: Stage) -> None:
         index = self._stages.index(stage)
-        norms = [
-            self._totals[n]
-            for n in stage.gathers
-            if n in self._program.learning and n in self._totals
-        ]
-        for norm in norms:
+        for norm in (self._totals.get(n) for n in stage.gathers if n in self._program.learning):
             if isinstance(norm, Statistics) and index < self._done:
                 norm.differentiate(self.binding.gradients)
         if not stage.backward:
@@ -215,14 +203,8 @@ class Step:
                 run.backward(heads[rows], self.is_train)
                 for entry, held in found.items():
                     name = run.made.name_of(entry)
-                    self._write(
-                        held,
-                        entry,
-                        stage,
-                        rows,
-                        run.unloaded(name, run.input_gradients[name]),
-                        True,
-                    )
+                    gradient = run.unloaded(name, run.input_gradients[name])
+                    self._write(held, entry, stage, rows, gradient, is_gradient=True)
         unmoved.restore()
         for entry, held in found.items():
             self._gradients[entry].append(held)
@@ -323,14 +305,12 @@ class Step:
                 return self.binding.workspace.lend(held, shape, ctx, dtype)
             return mx.nd.empty(shape, mx.cpu(), dtype)
 
-        within = (
-            layout.shares[rows.device] if value.rows and not stage.whole else layout.span_of(rows)
-        )
+        in_slices = value.rows and not stage.whole
+        within = layout.shares[rows.device] if in_slices else layout.span_of(rows)
         if value.rows and stage.whole and layout.filled:
             array = take(array.copyto(mx.cpu()), value.rows, layout.filled, 0, rows.rows)
-        held.write(
-            value._replace(kind=SUM) if is_gradient else value, rows, within, array, allocate
-        )
+        value = value._replace(kind=SUM) if is_gradient else value
+        held.write(value, rows, within, array, allocate)
 
     def _pull(
         self, stage: Stage, run: Run, rows: Slice, pulls: Mapping[Entry, list[Held]]
@@ -340,13 +320,12 @@ class Step:
             ctx, index = self.binding.replicas[rows.device].ctx, self.layout.spans.index(rows)
             return [parts[index][1].as_in_context(ctx) for parts in self._heads.values()]
         heads = list(run.outputs)  # The executor reads only those that it needs.
+        types = self.binding.graph.types
         for entry, terms in pulls.items():
             if terms:
                 pull = self._filled(stage, terms[0], _sum(terms, rows), rows, zeros=True)
             else:
-                pull = mx.nd.zeros(
-                    run.made.shape_of(entry), mx.cpu(), self.binding.graph.types[entry]
-                )
+                pull = mx.nd.zeros(run.made.shape_of(entry), mx.cpu(), types[entry])
             if self._program.trace.values[entry].kind not in (ROWS, SUM, WHOLE):
                 pull = pull * (rows.rows / self.layout.span_of(rows).rows)
             if stage.keeps:
@@ -360,19 +339,18 @@ class Step:
     ) -> NDArray:
         if not (stage.whole and self.layout.filled and held.rows):
             return array
-        return filled(
-            array.as_in_context(mx.cpu()), held.rows, rows.rows, self.layout.filled, zeros
-        )
+        on_host = array.as_in_context(mx.cpu())
+        return filled(on_host, held.rows, rows.rows, self.layout.filled, zeros)
 
     def _moved_in_forward(self, stage: Stage, first: bool) -> list[NDArray]:
         """The statistics that cuDNN would move a second time, as a BatchNorm runs again."""
-        if not self.is_train or not (self.binding.mirrors or not (stage.keeps or first)):
+        if first or not self.is_train or (stage.keeps and not self.binding.mirrors):
             return []
         norms = [self._nodes[n] for n in stage.nodes if n not in self._program.totals]
         return [
             replica.weights[self._nodes[entry[0]]["name"]]
             for replica in self.binding.replicas[: len(self.layout.shares)]
-            for norm in (norms if gpu.is_gpu(replica.ctx) and not first else ())
+            for norm in norms
             if takes_statistics(norm) and uses_cudnn(norm, replica.ctx)
             for entry in inputs_of(norm)[3:]
         ]

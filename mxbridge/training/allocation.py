@@ -10,7 +10,6 @@ from mxnet.ndarray import NDArray
 from ..slicing.binding import Replica, fusion
 from ..slicing.gradients import like
 from ..slicing.graph import Graph, with_rows
-from ..slicing.network import RECOMPUTED
 
 
 def allocate(group: Any, graph: Graph, shares: Sequence[int], small: bool) -> list[Replica]:
@@ -18,7 +17,6 @@ def allocate(group: Any, graph: Graph, shares: Sequence[int], small: bool) -> li
 
     ``small`` binds as few rows as will do, since even an executor at rest holds its inputs.
     """
-    mirrors = any(RECOMPUTED in node.get("attrs", {}) for node in graph.nodes)
     # A label that the module wasn't told of is a parameter to stock, in the shape of a share.
     small = small and set(graph.unfed).isdisjoint(group.param_names)
     replicas = []
@@ -29,7 +27,7 @@ def allocate(group: Any, graph: Graph, shares: Sequence[int], small: bool) -> li
         )
         descs = with_rows(graph.descs, rows)
         data = [desc for desc in descs if desc.name in group.data_names]
-        with fusion(mirrors):
+        with fusion(graph.network.has_recomputed_nodes):
             executor = group._bind_ith_exec(device, data, [d for d in descs if d not in data], None)
         group.shared_data_arrays[device].clear()
         weights = {**{n: executor.arg_dict[n] for n in group.param_names}, **executor.aux_dict}

@@ -187,7 +187,7 @@ class Cases:
         form = Form(graph, rows - pad, is_train, is_train and planner.learns, 0, pad > 0)
         form, feeds = form._replace(rows=planner.arranger.rows_to_run(form)), []
         for name, shape in with_rows([d for d in graph.descs if d.name in places], rows):
-            array, dtype = given[places[name]], graph.types[graph.network.variables[name], 0]
+            array, dtype = given[places[name]], graph.type_of(name)
             new_shape = None if array.shape == shape else shape
             new_type = None if array.dtype == dtype else dtype
             feeds.append(Feed(name, places[name], graph.axes[name], new_shape, new_type))
