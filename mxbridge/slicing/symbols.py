@@ -197,9 +197,10 @@ class StageSymbol:
         has_rows = self._program.trace.values[number, 0].rows
         if kind == COUNTED:
             node = with_attributes(node, normalization="null", grad_scale=1)
-            scaled = self._op(
-                "broadcast_mul", inputs[0], self._variable(totals.name_of(number, "scale"))
-            )
+            factor = self._variable(totals.name_of(number, "scale"))
+            # On a CPU, the backward pass of broadcast_mul takes longer than all the softmax's work.
+            factor = self._op("broadcast_to", factor, shape=shape)
+            scaled = self._op("elemwise_mul", inputs[0], factor)
             if by_hand:
                 self._losses.append(self._add(node, scaled))
                 return self._op("BlockGrad", inputs[0])
