@@ -184,8 +184,8 @@ def main():
 
     print(f"{resets} resets:", ", ".join(f"{count} {name}" for name, count in events.items()))
     print(f"{'':26}{'after a fifth':>14}{'at the end':>12}")
-    # Ctrl-C in multiprocessing's start() can lose three descriptors, which both workers inherit.
-    slack = {"memory (MiB)": 8, "a worker's memory (MiB)": 8, "descriptors": 9, "threads": 1}
+    # Ctrl-C in multiprocessing's start() can lose its two pipes, which both workers inherit.
+    slack = {"memory (MiB)": 8, "a worker's memory (MiB)": 8, "descriptors": 12, "threads": 1}
     grown = []
     for name, early in readings[0].items():
         print(f"{name:26}{early:14}{readings[1][name]:12}")

@@ -56,6 +56,8 @@ class Prefetcher:
         self.pid = forking.pid
         self.job: ReadAhead | None = None
         self._thread: _Thread | None = None
+        # Another thread may close the adapter at any moment, and a signal handler may too.
+        self._lock, self._ended = threading.RLock(), False
 
     @property
     def started(self) -> bool:
@@ -63,14 +65,17 @@ class Prefetcher:
 
     def read(self, batches: Iterator[Batch], depth: int) -> Iterator[Batch]:
         """The same batches and the same error, in order, with at most ``depth`` read early."""
-        if self._thread is None:
+        job = ReadAhead(batches, depth)
+        with self._lock:
+            if self._ended:
+                return batches
             try:
-                self._thread = _SPARE[self.pid].pop()
+                thread = self._thread or _SPARE[self.pid].pop()
             except IndexError:
-                self._thread = _Thread()
-        self.job = ReadAhead(batches, depth)
-        self._thread.tasks.put(self.job.run)
-        return self.job
+                thread = _Thread()
+            self._thread, self.job = thread, job
+            thread.tasks.put(job.run)
+        return job
 
     def interrupt(self) -> bool:
         """Ask the thread to read no more of this pass. Return whether it may still be reading."""
@@ -80,7 +85,7 @@ class Prefetcher:
 
     def halt(self) -> None:
         """Wait for the batch that is being read, after which the source is left alone."""
-        if self.interrupt() and self._thread and not self._thread.wait(PATIENCE):
+        if self.interrupt() and (thread := self._thread) and not thread.wait(PATIENCE):
             raise TimeoutError(
                 f"the source has been busy with one batch for {PATIENCE} s, so a new pass can't "
                 "start. If it is that slow, try again; if it is stuck, debug it with prefetch=0."
@@ -91,8 +96,9 @@ class Prefetcher:
         """Give the thread back and close the source, unless both belong to another process."""
         if forking.pid != self.pid:
             return
-        self.interrupt()
-        thread, self._thread, self.job = self._thread, None, None
+        with self._lock:
+            self.interrupt()
+            thread, self._thread, self.job, self._ended = self._thread, None, None, True
         if thread:
             thread.tasks.put(functools.partial(_SPARE[self.pid].append, thread))
             if thread is not threading.current_thread():

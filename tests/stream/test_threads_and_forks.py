@@ -13,6 +13,7 @@ from mxnet.gluon.data import DataLoader
 from support import Feed, Rows, csv, cut, ids_of, loader_of, rows_of, table
 
 from mxbridge import DataIterLoader, DataLoaderIter
+from mxbridge.stream.prefetch import ReadAhead
 
 pytestmark = [pytest.mark.timeout(60), pytest.mark.filterwarnings("ignore:.*use of fork")]
 
@@ -47,6 +48,22 @@ def test_close_ends_a_pass_that_another_thread_reads_with_an_error(prefetch, nes
         closing.result()
         with pytest.raises(RuntimeError, match="closed"):
             reading.result()
+
+
+def test_close_just_as_prefetch_starts_leaves_no_thread_reading(monkeypatch):
+    loader, make, jobs = DataIterLoader(DataLoader(Rows(12), 2), prefetch=1), ReadAhead, []
+
+    def closed_meanwhile(*args):
+        jobs.append(make(*args))
+        with ThreadPoolExecutor(1) as other:
+            other.submit(loader.close).result()
+        return jobs[0]
+
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="closed"):
+        patch.setattr("mxbridge.stream.prefetch.ReadAhead", closed_meanwhile)
+        list(loader)
+    assert len(list(DataIterLoader(DataLoader(Rows(12), 2), prefetch=1))) == 6
+    assert jobs[0]._ready.empty()
 
 
 class Stuck(Rows):
