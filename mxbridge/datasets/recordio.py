@@ -303,13 +303,20 @@ class RecordPart:
 
     def _walk(self) -> np.ndarray:
         """The offsets of all records in the file, found by following their lengths."""
-        offsets, position, inside = array.array("q"), 0, False
-        while (head := os.pread(self.file.fileno(), 8, position)).startswith(_MAGIC_BYTES):
-            word = int.from_bytes(head[4:], "little")
-            if not inside:
-                offsets.append(position)
-            inside = word >> _KIND_SHIFT in (_FIRST, _MIDDLE)
-            position += (word & _LENGTH_MASK) + 11 & ~3
+        offsets, position, inside, descriptor = array.array("q"), 0, False, self.file.fileno()
+        size = 8  # Small records are read in bulk, and large ones are stepped over.
+        while (block := os.pread(descriptor, size, position).ljust(8)).startswith(_MAGIC_BYTES):
+            at, last = 0, len(block) - 8
+            while at <= last:
+                magic, word = _HEAD(block, at)
+                if magic != _MAGIC:
+                    break
+                if not inside:
+                    offsets.append(position + at)
+                if inside or word > _LENGTH_MASK:
+                    inside, word = word >> _KIND_SHIFT in (_FIRST, _MIDDLE), word & _LENGTH_MASK
+                at += word + 11 & ~3
+            position, size = position + at, 128 << 10 if word < 4096 else 8
         if position != self._size or inside:
             raise ValueError(
                 f"can't read past key {len(offsets) - 1} at offset {offsets[-1]} of {self.path}: "
