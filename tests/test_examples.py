@@ -8,6 +8,9 @@ import pytest
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 FASHION = Path("/usr/share/datasets/fashion-mnist")
+needs_fashion = pytest.mark.skipif(
+    not FASHION.exists() and "CI" not in os.environ, reason="needs dataset-fashion-mnist"
+)
 
 
 def run(name, *args):
@@ -26,9 +29,7 @@ def test_digits_train_in_both_directions():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(
-    not FASHION.exists() and "CI" not in os.environ, reason="needs dataset-fashion-mnist"
-)
+@needs_fashion
 def test_fashion_mnist_reaches_85_percent():
     (accuracy,) = accuracies(run("fashion_mnist.py", "--epochs", "2"))
     assert accuracy >= 85
@@ -37,6 +38,14 @@ def test_fashion_mnist_reaches_85_percent():
 @pytest.mark.slow
 def test_fashion_mnist_says_where_to_get_its_data(tmp_path):
     assert "apt-get install dataset-fashion-mnist" in run("fashion_mnist.py", tmp_path).stderr
+
+
+@pytest.mark.slow
+@needs_fashion
+def test_the_resnet_has_stocks_accuracy_in_stages():
+    done = run("resnet.py", "--steps", "5")
+    stock, ours = accuracies(done)
+    assert ours == pytest.approx(stock, abs=0.5) and " stages" in done.stderr
 
 
 @pytest.mark.slow
