@@ -65,7 +65,8 @@ def main() -> None:
         schedule = mx.lr_scheduler.CosineScheduler(args.steps, base_lr=0.1)
         sgd = {"learning_rate": 0.1, "momentum": 0.9, "lr_scheduler": schedule}
         module.fit(train, initializer=mx.init.MSRAPrelu(), optimizer_params=sgd, num_epoch=1)
-        print(f"{name}: test accuracy {module.score(test, 'acc')[0][1]:.1%}")
+        (_, accuracy), (_, loss) = module.score(test, ["acc", "ce"])
+        print(f"{name}: test accuracy {accuracy:.1%}, loss {loss:.4f}")
 
 
 if __name__ == "__main__":

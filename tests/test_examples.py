@@ -42,10 +42,10 @@ def test_fashion_mnist_says_where_to_get_its_data(tmp_path):
 
 @pytest.mark.slow
 @needs_fashion
-def test_the_resnet_has_stocks_accuracy_in_stages():
-    done = run("resnet.py", "--steps", "5")
-    stock, ours = accuracies(done)
-    assert ours == pytest.approx(stock, abs=0.5) and " stages" in done.stderr
+def test_the_resnet_has_stocks_loss_in_stages():
+    done = run("resnet.py", "--steps", "3")
+    stock, ours = map(float, re.findall(r"loss ([\d.]+)", done.stdout))
+    assert ours == pytest.approx(stock, rel=1e-3) and " stages" in done.stderr
 
 
 @pytest.mark.slow
