@@ -8,6 +8,8 @@ import math
 import zlib
 from typing import Callable, Hashable, Iterator, Mapping, NamedTuple, Sequence
 
+import mxnet as mx
+
 from ..slicing import gpu
 from ..slicing.binding import Replica
 from ..slicing.layout import Layout, Slice
@@ -209,7 +211,8 @@ class Search:
         program, curve = at(high).program, self._curve(at(high))
 
         def expected(rows: int) -> int:
-            return curve.estimate(size(rows)).total
+            reading = curve.estimate(size(rows))
+            return reading.total + self._on_host(reading, 0)
 
         # What needs all its rows at once may fail on fewer.
         low = high if program.direct and (program.trace.whole or not program.shapes_for(1)) else 1
@@ -299,9 +302,13 @@ class Search:
 
     def _cost(self, reading: Reading, device: int) -> float:
         """A reading's bytes on one device, less the temporary space that is there already."""
-        ctx = self._devices[device]
-        on_host = reading.on_host * (ctx.device_type == "cpu" and ctx.device_id == 0)
-        return reading.total + on_host - min(reading.lasting, self._account.ledgers[ctx].temporary)
+        there = min(reading.lasting, self._account.ledgers[self._devices[device]].temporary)
+        return reading.total + self._on_host(reading, device) - there
+
+    def _on_host(self, reading: Reading, device: int) -> int:
+        """A CPU context's temporary space counts on ``cpu(0)``, and against the host's memory."""
+        counts = self._devices[device] == mx.cpu(0) or self._account.memory_limit == "auto"
+        return reading.on_host * counts
 
 
 def largest_where(holds: Callable[[int], bool], low: int, high: int) -> int:

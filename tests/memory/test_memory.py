@@ -2,6 +2,8 @@
 
 import os
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -59,6 +61,32 @@ def test_it_trains_where_stock_module_fails_to_allocate(kind):
     ours, uncapped = run_job("capped", "ours", kind, spare), run_job("capped", "stock", kind, 0)
     for name, weights in uncapped.items():
         assert_close(ours[name], weights)
+
+
+CAPPED_HOST = """
+import resource, mxbridge, mxnet as mx, psutil
+net = mx.sym.var("data")
+for _ in range(3):
+    net = mx.sym.Convolution(net, num_filter=32, kernel=(3, 3), pad=(1, 1))
+    net = mx.sym.relu(mx.sym.BatchNorm(net))
+net = mx.sym.FullyConnected(mx.sym.Pooling(net, global_pool=True), num_hidden=4)
+batch = mx.nd.ones((512, 3, 32, 32)).asnumpy(), mx.nd.ones(512).asnumpy()
+cap = psutil.Process().memory_info().vms + (640 << 20)
+resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+net = mx.sym.SoftmaxOutput(net, name="softmax")
+module = mxbridge.Module(net, memory_limit="auto")
+module.fit([batch], num_epoch=1)
+print(module.get_outputs()[0].asnumpy().sum().round())
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="needs Linux")
+def test_auto_counts_the_temporary_space_of_trials_on_a_capped_host():
+    env = {**os.environ, "OMP_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}
+    command = [sys.executable, "-c", CAPPED_HOST]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.stdout == "512.0\n", done.stderr
 
 
 def first_step(symbol, *shape, **options):
