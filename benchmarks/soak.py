@@ -185,7 +185,8 @@ def main():
     print(f"{resets} resets:", ", ".join(f"{count} {name}" for name, count in events.items()))
     print(f"{'':26}{'after a fifth':>14}{'at the end':>12}")
     # Ctrl-C in multiprocessing's start() can lose its two pipes, which both workers inherit.
-    slack = {"memory (MiB)": 8, "a worker's memory (MiB)": 8, "descriptors": 12, "threads": 1}
+    # Each thread that first uses MXNet takes 5 MiB once, which in a short run may come late.
+    slack = {"memory (MiB)": 16, "a worker's memory (MiB)": 16, "descriptors": 12, "threads": 1}
     grown = []
     for name, early in readings[0].items():
         print(f"{name:26}{early:14}{readings[1][name]:12}")

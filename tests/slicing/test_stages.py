@@ -139,9 +139,10 @@ def step(module, rows, dtype, frozen=0.0, steps=2):
 
 def assert_as_stock(symbol, rows, count=1, dtype="float64", frozen=0.0, **options):
     given = {"label_names": ["label"] if "label" in symbol.list_arguments() else None}
-    given["context"] = devices("cpu", count)
-    theirs = step(mx.mod.Module(symbol, **given), rows, dtype, frozen)
-    ours = step(mxbridge.Module(symbol, **given, **options), rows, dtype, frozen)
+    # Stock's SyncBatchNorm can hang on cpu(0), whose thread also copies the batch.
+    ctx = devices("cpu", count + 1)
+    theirs = step(mx.mod.Module(symbol, context=ctx[1:], **given), rows, dtype, frozen)
+    ours = step(mxbridge.Module(symbol, context=ctx[:-1], **given, **options), rows, dtype, frozen)
     assert list(ours) == list(theirs)
     scale = max(np.abs(values).max() for values in theirs.values())
     for name, values in theirs.items():
