@@ -2,8 +2,6 @@
 
 import os
 import re
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -82,10 +80,10 @@ print(module.get_outputs()[0].asnumpy().sum().round())
 
 @pytest.mark.slow
 @pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="needs Linux")
-def test_auto_counts_the_temporary_space_of_trials_on_a_capped_host():
-    env = {**os.environ, "OMP_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}
-    command = [sys.executable, "-c", CAPPED_HOST]
-    done = subprocess.run(command, env=env, capture_output=True, text=True)
+def test_auto_counts_the_temporary_space_of_trials_on_a_capped_host(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("MALLOC_ARENA_MAX", "1")
+    done = run(tmp_path, CAPPED_HOST)
     assert done.stdout == "512.0\n", done.stderr
 
 
