@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import os
+import threading
 import time
+from pathlib import Path
 
 import mxnet as mx
 
@@ -13,6 +15,8 @@ from .network import attribute, inputs_of
 
 #: The driver hands out memory, and reports it, in pages of this size.
 PAGE = 2 << 20
+# Another library's thread may never sleep.
+_MOST_LOOKS = 250
 
 
 def is_gpu(ctx: mx.Context) -> bool:
@@ -35,11 +39,24 @@ def empty_pool(ctx: mx.Context) -> None:
     if is_gpu(ctx):
         mx.nd.zeros(1, ctx).wait_to_read()  # empty_cache() raises before the first allocation.
     mx.nd.waitall()  # It also takes no lock.
-    # A worker reports its operation as done before it lets go of that operation's arrays.
-    time.sleep(0.002)
+    # A worker reports its operation as done before it lets go of that operation's arrays, and on a
+    # busy machine it may be held up in between. It has let go once it has been seen asleep.
+    pythons = {str(thread.native_id) for thread in threading.enumerate()}
+    awake = [path for path in Path("/proc/self/task").glob("*") if path.name not in pythons]
+    for _ in range(_MOST_LOOKS):
+        time.sleep(0.001)
+        if not (awake := list(filter(_is_awake, awake))):
+            break
     mx.nd.waitall()
     if is_gpu(ctx):
         ctx.empty_cache()
+
+
+def _is_awake(thread: Path) -> bool:
+    try:
+        return (thread / "stat").read_bytes().rpartition(b") ")[2][:1] in (b"R", b"D")
+    except OSError:  # It has ended.
+        return False
 
 
 def free_bytes(ctx: mx.Context) -> int:

@@ -1,6 +1,10 @@
 """Training jobs for simulated GPUs. Each runs in a process of its own, and reports readings."""
 
 import gc
+import os
+import random
+import subprocess
+import sys
 import warnings
 
 import numpy as np
@@ -13,6 +17,7 @@ import mxbridge
 import mxnet as mx
 from mxnet.base import _LIB
 
+from mxbridge.slicing import gpu
 from mxbridge.training.swap import swap
 
 S, nn = mx.sym, mx.gluon.nn
@@ -175,6 +180,7 @@ def large_vocabulary(limit):
         logits = S.FullyConnected(words.reshape((-1, 64)), num_hidden=10000, name="next")
         return S.SoftmaxOutput(logits, S.var("label").reshape((-1,))), ["data"], ["label"]
 
+    random.seed(1)  # The order of the buckets.
     widths = [5, 10, 20, 30, 40, 60]
     sentences = [[1] * width for width in widths for _ in range(64)]
     source = mx.rnn.BucketSentenceIter(sentences, 64, widths, label_name="label")
@@ -379,3 +385,25 @@ def mostly_whole(limit):
     except MemoryError as error:
         return str(error)
     return peak()
+
+
+def left_in_the_pool_on_a_busy_core():
+    """The most MiB that stay taken after arrays are dropped and the pool is emptied."""
+    ctx, left = mx.gpu(0), []
+    mx.nd.ones(1, ctx).asnumpy()
+    core = {min(os.sched_getaffinity(0))}
+    for thread in map(int, os.listdir("/proc/self/task")):
+        os.sched_setaffinity(thread, core)
+    spin = "import time\nwhile time.process_time() < 30: pass"
+    rivals = [subprocess.Popen([sys.executable, "-c", spin]) for _ in range(3)]
+    try:
+        gpu.empty_pool(ctx)
+        free = gpu.free_bytes(ctx)
+        for _ in range(60):
+            mx.nd.ones(1 << 20, ctx).copyto(mx.cpu())
+            gpu.empty_pool(ctx)
+            left.append(free - gpu.free_bytes(ctx))
+    finally:
+        for rival in rivals:
+            rival.kill()
+    return max(left) / 2**20

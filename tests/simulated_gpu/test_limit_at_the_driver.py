@@ -165,3 +165,7 @@ def test_a_script_that_one_gpu_holds_and_two_do_not_is_cured_by_the_launcher(tmp
 def test_the_least_limit_that_a_refusal_names_works(simulate):
     least = int(re.search(r"works is (\d+)KiB", simulate(jobs.mostly_whole, "50M"))[1])
     assert simulate(jobs.mostly_whole, f"{least}KiB") <= least / 1024
+
+
+def test_the_pool_is_emptied_although_a_worker_is_held_up(simulate):
+    assert simulate(jobs.left_in_the_pool_on_a_busy_core, settings={"count": 1}) == 0
