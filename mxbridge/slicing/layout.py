@@ -139,13 +139,15 @@ class Arranger:
             graph.derived[key] = program
         return graph.derived[key]
 
-    def rows_to_run(self, form: Form) -> int:
-        """The form's rows; or more, where a loss over a fixed number of rows needs filler."""
-        direct = self.program(form.graph, form.learns)
-        needs_filler = self._spans(form)[2] and direct.has_whole_loss()
-        return (
-            math.ceil(form.rows / form.graph.rows) * form.graph.rows if needs_filler else form.rows
-        )
+    def check_rows(self, form: Form) -> None:
+        """Refuse a batch that would have to be filled up for a loss that can't leave rows out."""
+        if self._spans(form)[2] and self.program(form.graph, form.learns).has_whole_loss():
+            raise ValueError(
+                f"The symbol's loss takes only {form.graph.rows} rows at once and mixes them, so "
+                f"it would count the filler in a batch of {form.rows}. Give the iterator "
+                "last_batch_handle='discard', or the loader last_batch='discard'. Or write -1 or 0 "
+                "for the batch size in the symbol's shapes."
+            )
 
     def lay_out(self, form: Form, sizes: Sequence[int] | None) -> Layout:
         """In slices of each device's size, or without ``sizes`` in whole shares."""

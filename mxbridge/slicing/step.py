@@ -98,10 +98,10 @@ class Step:
             return [part for term in terms for part in term.parts.items()]
         return [(own, _sum(terms, own)) for own in self._parts_of(terms[0])] if terms else []
 
-    def whole_output(self, index: int) -> NDArray:
-        """For a step with one span."""
+    def span_outputs(self, index: int) -> list[NDArray]:
+        """An output in one array for each span."""
         entry = self._program.graph.network.outputs[index]
-        return Held(self._rows_of(entry), self.output(index)).read(self.layout.spans[0])
+        return list(map(Held(self._rows_of(entry), self.output(index)).read, self.layout.spans))
 
     def whole_input_gradient(self, name: str) -> NDArray | None:
         terms = self._gradients[self._program.graph.network.variables[name], 0]

@@ -34,18 +34,10 @@ class DataIterSource(Source):
 
     @property
     def description(self) -> Description:
-        iterator, rows = self._iterator, inspection.rows_in(self._iterator)
-        if type(iterator) is BucketSentenceIter:
-            length = Length(len(iterator.idx), iterator.batch_size)
-        elif rows is None or inspection.rolls_over(iterator):
-            length = Length(len_of(iterator))
-        elif iterator.last_batch_handle == "discard":
-            length = Length(rows // iterator.batch_size, iterator.batch_size)
-        else:
-            length = Length.of(rows, iterator.batch_size)
+        iterator = self._iterator
         return self._records.description._replace(
-            length=length,
-            identity={"samples": rows},
+            length=stock_length(iterator) or Length(len_of(iterator)),
+            identity={"samples": inspection.rows_in(iterator)},
             steady=self._is_stock,
             continues=self._rolls_over,
             shuffles=self._is_stock and bool(iterator.shuffle),
@@ -167,6 +159,16 @@ class DataBatchReader:
                 f"with shape {shape_of(array)} and no layout, so its filler can't be found. Give "
                 "the adapter or the DataDesc a layout: 'TN' if it is time-major, else 'NT'."
             )
+
+
+def stock_length(iterator: Any) -> Length | None:
+    """The length of a pass, if this is one of MXNet's iterators and shows it."""
+    if type(iterator) is BucketSentenceIter:
+        return Length(len(iterator.idx), iterator.batch_size)
+    if (rows := inspection.rows_in(iterator)) is None or inspection.rolls_over(iterator):
+        return None
+    size = iterator.batch_size
+    return Length.of(rows - rows % size * (iterator.last_batch_handle == "discard"), size)
 
 
 def refuse_mispaired_labels(iterator: Any) -> None:

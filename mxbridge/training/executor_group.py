@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import warnings
 import weakref
 import zlib
 from typing import Any, Callable, Sequence
@@ -124,6 +123,10 @@ class SlicedGroup(DataParallelExecutorGroup):
         trace = trace_of(self._bound_form().graph)
         return bool(trace.whole or trace.linear or set(trace.losses.values()) - {SUM})
 
+    def check_rows(self, rows: int) -> None:
+        """Raise now what a later batch of so many rows would raise."""
+        self.planner.arranger.check_rows(self._bound_form()._replace(rows=rows))
+
     def _bound_form(self) -> Form:
         graph = self.planner.graph(self._cases.data + self._cases.labels)
         return Form(graph, self.batch_size, self.for_training, self.planner.learns)
@@ -234,7 +237,7 @@ class SlicedGroup(DataParallelExecutorGroup):
             return
         self._case, self._step = case, step
         self._labels = arrays[len(arrays) - case.label_count :]
-        if is_train and case.rows < self.batch_size:
+        if is_train and case.form.rows < self.batch_size:
             self._dampers = list(self._new_dampers(case, step))
         # Slices overwrite each other's activations, so their training pass waits for backward().
         if step.layout.keeps or not step.pending:
@@ -303,7 +306,8 @@ class SlicedGroup(DataParallelExecutorGroup):
             super().backward(out_grads)  # The caller has run the executors forward itself.
             return
         case, step = self._last()
-        self._check_trainable(case, step)
+        if set(names := self._cases.label_names) - set(step.inputs):
+            raise mismatch(self.data_names, names, self.data_names, list(case.label_places))
         if any(zlib.crc32(array.asnumpy()) != checksum for array, checksum in self._given):
             raise ValueError(
                 "An output was changed between forward and backward. Slices compute their outputs "
@@ -334,40 +338,26 @@ class SlicedGroup(DataParallelExecutorGroup):
             mx.nd.waitall()
         self.job.has_predicted = False
 
-    def _check_trainable(self, case: Case, step: Step) -> None:
-        names = self._cases.label_names
-        if set(names) - set(step.inputs):
-            raise mismatch(self.data_names, names, self.data_names, list(case.label_places))
-        if case.form.rows > case.rows:
-            warnings.warn(
-                f"The symbol's loss takes only {case.form.graph.rows} rows at once and can't "
-                f"tell them apart, so {case.rows} rows are filled to {case.form.rows}. "
-                "Discard the last batch, or write -1 or 0 for the batch size in any shapes.",
-                stacklevel=2,
-            )
-
     def _head(self, index: int, whole: NDArray) -> Parts:
         """An output's gradient, cut as ``get_outputs`` has joined the output."""
         case, step = self._last()
-        layout, given = step.layout, case.rows + case.pad
-        if len(layout.spans) == 1 and layout.spans[0].rows == given:
-            return [(layout.spans[0], whole)]
-        value = self._value(index)
-        if value.rows and (len(layout.spans) == 1 or value.rows == (self.output_layouts[index], 1)):
-            whole = take(whole.as_in_context(mx.cpu()), value.rows, given, 0, case.rows)
-            whole = filled(whole, value.rows, case.rows, case.form.rows, zeros=True)
-            held = Held(value.rows, [(Slice(0, 0, case.form.rows), whole)])
-            return [(span, held.read(span)) for span in layout.spans]
+        spans = step.layout.spans
+        if len(spans) == 1 and not case.pad:
+            return [(spans[0], whole)]
+        rows = self._value(index).rows
+        if rows and (len(spans) == 1 or rows == (self.output_layouts[index], 1)):
+            held = Held(rows, [(Slice(0, 0, case.form.rows + case.pad), whole)])
+            return [(span, held.read(span)) for span in spans]
         own = self.output(index, case.pad)
         axis, parts, start = joining_axis(*own), [], 0
-        for span, output in zip(layout.spans, own.parts):
+        for span, output in zip(spans, own.parts):
             same = whole.shape == output.shape
             part = whole if same else whole.slice_axis(axis, start, start + output.shape[axis])
-            if value.rows and span is layout.spans[-1]:
-                part = take(part, value.rows, span.rows + given - case.form.rows, 0, span.rows)
+            if rows and span is spans[-1]:
+                part = take(part, rows, span.rows + case.pad, 0, span.rows)
             parts.append((span, part))
             start += output.shape[axis]
-        return parts + [(span, whole) for span in layout.spans[len(parts) :]]
+        return parts + [(span, whole) for span in spans[len(parts) :]]
 
     def _last(self) -> tuple[Case, Step]:
         if self._case is None or self._step is None:
@@ -423,19 +413,17 @@ class SlicedGroup(DataParallelExecutorGroup):
 
     def output(self, index: int, filler: int = 0) -> Output:
         """The last batch's real rows and ``filler`` repeats. The parts are those that stock has."""
-        (case, step), axis = self._last(), self.output_layouts[index]
-        parts = step.output(index)
-        if len(parts) == 1 and case.form.rows == case.rows + filler == case.rows:
+        parts, axis = self._last()[1].output(index), self.output_layouts[index]
+        if len(parts) == 1 and not filler:
             return Output([parts[0][1]], (max(axis, 0), self._row_axis(index, parts)))
         rows = self._value(index).rows
         if rows is None:
             return Output([part for _, part in parts][: 1 if axis < 0 else None], (max(axis, 0), 0))
-        counted = _real(parts, rows, case.rows)
         if self.job.options.loss_scope == "batch":
-            place = mx.cpu() if self.job.account.ledgers else counted[0][0].context
-            counted = [(join(counted, rows, place), case.rows)]
-        last, count = counted.pop()
-        arrays = [*(part for part, _ in counted), filled(last, rows, count, count + filler)]
+            place = mx.cpu() if self.job.account.ledgers else parts[0][1].context
+            whole = join([(array, own.rows) for own, array in parts], rows, place)
+            parts = [(Slice(0, 0, parts[-1][0].stop), whole)]
+        arrays = _with_filler(parts, rows, filler)
         return Output(arrays[: 1 if axis < 0 else None], (max(axis, 0), rows.axis))
 
     def _row_axis(self, index: int, parts: Parts) -> int:
@@ -476,9 +464,7 @@ class SlicedGroup(DataParallelExecutorGroup):
             return self._placed([mx.nd.zeros(shape, mx.cpu(), desc.dtype) for shape in shapes])
         if rows.axis < 0:
             return self._placed([part for _, part in parts])
-        *counted, (last, count) = _real(parts, rows, self._case.rows)
-        last = filled(last, rows, count, count + self._case.pad, zeros=True)
-        return self._placed([*(part for part, _ in counted), last])
+        return self._placed(_with_filler(parts, rows, self._case.pad, zeros=True))
 
     def _add_input_grads(self, name: str) -> None:
         terms, sums = self._input_grads(name), self._input_sums.get(name, [])
@@ -491,10 +477,8 @@ class SlicedGroup(DataParallelExecutorGroup):
         """As in stock, once for each device and with its outputs where they are."""
         case, step = self._last()
         labels = self._cases.named_labels(case, self._labels if pre_sliced else labels or ())
-        spans = [each._replace(stop=min(each.stop, case.rows)) for each in step.layout.spans]
-        spans = [each for each in spans if each.rows > 0 and not self._idle]
-        outputs = [self._by_span(index, spans) for index in range(len(self.output_names))]
-        for span, own in zip(spans, zip(*outputs)):
+        outputs = [step.span_outputs(index) for index in range(len(self.output_names))]
+        for span, own in zip(() if self._idle else step.layout.spans, zip(*outputs)):
             real = {
                 name: array if axis < 0 else take(array, Rows(axis), array.shape[axis], *span[1:])
                 for name, (array, axis) in labels.items()
@@ -504,17 +488,10 @@ class SlicedGroup(DataParallelExecutorGroup):
             weight = span.rows * len(self.contexts) / self.batch_size
             metrics.update(eval_metric, real, named, span.rows, weight)
 
-    def _by_span(self, index: int, spans: Sequence[Slice]) -> list[NDArray]:
-        parts = self._last()[1].output(index)
-        if [rows for rows, _ in parts] == spans:
-            return [array for _, array in parts]
-        return list(map(Held(self._value(index).rows, parts).read, spans))
 
-
-def _real(parts: Parts, rows: Rows, count: int) -> list[tuple[NDArray, int]]:
-    """What each part has of the first ``count`` rows, and how many those are."""
-    counts = [(own, array, min(own.stop, count) - own.start) for own, array in parts]
-    return [(take(array, rows, own.rows, 0, n), n) for own, array, n in counts if n > 0]
+def _with_filler(parts: Parts, rows: Rows, filler: int, zeros: bool = False) -> list[NDArray]:
+    *others, (own, last) = parts
+    return [*(array for _, array in others), filled(last, rows, own.rows, own.rows + filler, zeros)]
 
 
 class _Share(Executor):

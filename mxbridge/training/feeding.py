@@ -15,7 +15,7 @@ from ..memory.planner import Planner
 from ..slicing.graph import count_rows, resized, with_rows
 from ..slicing.layout import Form, Slice
 from ..slicing.network import Shape
-from ..slicing.rows import Held, filled
+from ..slicing.rows import Held
 from ..slicing.rules import Rows
 from ..sources.data_batch import ExactBatch, read_batch
 from .sources import Fields, mismatch, pad_is_filler
@@ -75,8 +75,7 @@ class Case(NamedTuple):
     """How batches of one shape, with the same fields and the same filler, reach the graph."""
 
     form: Form
-    #: The batch's real rows, and the filler after them. The form has more if its loss needs filler.
-    rows: int
+    #: The rows of filler, which follow the form's.
     pad: int
     feeds: list[Feed]
     data: list[DataDesc]
@@ -87,16 +86,13 @@ class Case(NamedTuple):
 
     def inputs(self, given: Sequence[NDArray]) -> dict[str, Held]:
         """The arrays as the graph takes them. A cast that would change an integer is refused."""
-        inputs, size = {}, self.rows + self.pad
+        inputs, every_row = {}, Slice(0, 0, self.form.rows + self.pad)
         for name, place, axis, shape, dtype in self.feeds:
             array = given[place] if shape is None else given[place].reshape(shape)
             if dtype is not None and np.dtype(array.dtype).kind in "iu":
                 array = to_ndarray(name, array, dtype, True)[0]
             elif dtype is not None:
                 array = array.astype(dtype)
-            if axis >= 0 and self.form.rows > size:
-                array = filled(array, Rows(axis), size, self.form.rows)
-            every_row = Slice(0, 0, max(size, self.form.rows))
             inputs[name] = Held(Rows(axis) if axis >= 0 else None, [(every_row, array)])
         return inputs
 
@@ -184,12 +180,12 @@ class Cases:
         else:
             places.update(label_places)
 
-        form = Form(graph, rows - pad, is_train, is_train and planner.learns, 0, pad > 0)
-        form, feeds = form._replace(rows=planner.arranger.rows_to_run(form)), []
+        form, feeds = Form(graph, rows - pad, is_train, is_train and planner.learns, 0, pad > 0), []
+        planner.arranger.check_rows(form)
         for name, shape in with_rows([d for d in graph.descs if d.name in places], rows):
             array, dtype = given[places[name]], graph.type_of(name)
             new_shape = None if array.shape == shape else shape
             new_type = None if array.dtype == dtype else dtype
             feeds.append(Feed(name, places[name], graph.axes[name], new_shape, new_type))
         among_labels = {name: at - count for name, at in label_places.items() if at >= count}
-        return Case(form, rows - pad, pad, feeds, data, labels, among_labels, len(given) - count)
+        return Case(form, pad, feeds, data, labels, among_labels, len(given) - count)

@@ -48,6 +48,8 @@ class Loops(BaseModule):
     _inputs: Callable[[], Inputs]
     #: The outputs of the last batch, given the ``pad`` that the batch reported.
     _real_outputs: Callable[[int], list[Output]]
+    #: Refuses a short batch that the bound module couldn't train on.
+    _check_rows: Callable[[int], None]
     #: Where predictions of so many bytes belong.
     _result_context: Callable[[int], mx.Context]
 
@@ -100,6 +102,8 @@ class Loops(BaseModule):
             stack.enter_context(shadowed(self, _declared=train.fields))
 
             self.bind(**train.shapes_to_bind(), for_training=True, force_rebind=force_rebind)
+            if train.last_rows:
+                self._check_rows(train.last_rows)
             if monitor is not None:
                 self.install_monitor(monitor)
             self.init_params(

@@ -155,7 +155,7 @@ class MicroBatcher:
             step.backward()
             for param in (param for param in traced.params if param._grad):
                 param._data[0]._fresh_grad = True
-            return step.whole_output(0)
+            return step.span_outputs(0)[0]
 
     def _as_it_is(self, call: Callable[[Any], Any], fields: Any, rows: int) -> NDArray:
         """The loss sees the whole batch on the first device, and its blocks are sliced."""

@@ -52,10 +52,18 @@ class SlicedLoops(Loops):
         if list(saved[0]) == self._slice_sizes[0]:
             self._job.account.slices.update(saved[1])
 
-    def _real_outputs(self, pad: int) -> list[Output]:
+    def _own_group(self) -> SlicedGroup | None:
+        """The current executor group, unless a subclass has bound one of its own."""
         group = vars(self).get("_curr_module", self)._exec_group
+        return group if isinstance(group, SlicedGroup) else None
+
+    def _check_rows(self, rows: int) -> None:
+        if group := self._own_group():
+            group.check_rows(rows)
+
+    def _real_outputs(self, pad: int) -> list[Output]:
         own = type(self).get_outputs.__module__.startswith(("mxbridge.", "mxnet."))
-        if own and isinstance(group, SlicedGroup):
+        if own and (group := self._own_group()):
             return [group.output(index) for index in range(len(self.output_names))]
         # A subclass's outputs are trimmed as stock does.
         return [Output([each[: len(each) - pad]]) for each in self.get_outputs()]
@@ -200,7 +208,7 @@ class Module(SlicedLoops, stock.Module):
             kvstore = "local"
         earlier = self._kvstore
         kind = getattr(kvstore, "type", kvstore) or ""
-        together = isinstance(self._exec_group, SlicedGroup) and self._exec_group.needs_all_rows()
+        together = (group := self._own_group()) and group.needs_all_rows()
         # The workers must add up their counts, which a server with an optimizer can't do.
         counts = together and "dist" in kind and "async" not in kind
         if counts and self._compression_params:
@@ -244,16 +252,16 @@ class Module(SlicedLoops, stock.Module):
 
     def forward(self, data_batch: Any, is_train: bool | None = None) -> None:
         assert self.binded and self.params_initialized
-        group, self._job.salt = self._exec_group, getattr(self._optimizer, "num_update", 0)
-        if not isinstance(group, SlicedGroup):  # A subclass has bound a group of its own.
+        self._job.salt = getattr(self._optimizer, "num_update", 0)
+        if not (group := self._own_group()):
             super().forward(data_batch, is_train)
             return
         group.forward(data_batch, is_train, self._declared)
         self._data_shapes, self._label_shapes = group.data_shapes, group.label_shapes
 
     def update(self) -> None:
-        if isinstance(self._exec_group, SlicedGroup):
-            self._exec_group.run_waiting_pass()
+        if group := self._own_group():
+            group.run_waiting_pass()
         if self._kvstore is not None and not self._updated:
             self._updated += self._exec_group.param_arrays
             # In a cycle, __del__ might come after the arrays' own.

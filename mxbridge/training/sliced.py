@@ -315,7 +315,7 @@ class StagedCall(autograd.Function):
     def forward(self, token: NDArray) -> tuple[NDArray, ...]:
         count = len(self._prepared.form.graph.network.outputs)
         with mx.util.np_array(False):
-            outputs = [self._step.whole_output(n).copyto(token.context) for n in range(count)]
+            outputs = [self._step.span_outputs(n)[0].copyto(token.context) for n in range(count)]
         return tuple(for_gluon(outputs))
 
     def backward(self, *gradients: NDArray) -> NDArray:

@@ -13,7 +13,7 @@ from mxnet.module import BaseModule
 from ..adapters.data_iter import DataLoaderIter
 from ..batch.host import TYPE_CODES
 from ..sources.data_batch import descriptors, pad_is_reliable
-from ..sources.data_iter import refuse_mispaired_labels
+from ..sources.data_iter import refuse_mispaired_labels, stock_length
 from ..sources.inspection import acts_as_data_iter, at_start, cursor_of, notes_on, rolls_over
 from ..stream.fields import IfPresent
 from . import stock
@@ -94,6 +94,12 @@ class OpenSource:
     def innermost(self) -> Any:
         """The source, or what the source wraps if the user has made it an adapter."""
         return self.stream.wrapped if isinstance(self.source, DataLoaderIter) else self.source
+
+    @property
+    def last_rows(self) -> int | None:
+        """The real rows of a pass's last batch, where that is known without reading."""
+        length = self.stream.length() if self.stream else stock_length(self.source)
+        return length and length.last_rows
 
     def shapes_to_bind(self) -> dict[str, Any]:
         """The arguments of ``bind``: those of the fields that the module takes."""

@@ -270,23 +270,33 @@ def test_input_gradients_come_from_sliced_and_whole_stages(loss, request_):
     assert_close(found[0], found[1] * (2 if request_ == "add" else 1))
 
 
-def test_triplets_cut_by_position_take_the_iterators_filler_as_in_stock():
+def triplets():
     anchor, near, far = S.split(scores(), 3, axis=0)
     gap = S.sum(S.square(anchor - near) - S.square(anchor - far), axis=1)
-    symbol = S.Group([S.MakeLoss(S.relu(gap + 1)), S.BlockGrad(S.var("softmax_label"))])
-    (x, y), start = table(10), reference(classifier(), *table(6), 6, epochs=0)[1]
-    stock = mx.mod.Module(symbol)
-    stock.fit(
-        mx.io.NDArrayIter(x, y, 6),
-        arg_params=start,
-        optimizer_params=SGD,
-        num_epoch=2,
-        **LOSS_METRIC,
-    )
+    return S.Group([S.MakeLoss(S.relu(gap + 1)), S.BlockGrad(S.var("softmax_label"))])
+
+
+@pytest.mark.parametrize("source", [mx.io.NDArrayIter, loader])
+def test_filler_that_a_loss_would_count_is_refused_before_the_first_step(source):
+    steps = []
+    with pytest.raises(ValueError, match=r"filler in a batch of 4.*'discard'"):
+        options = {**LOSS_METRIC, "batch_end_callback": steps.append}
+        fit(triplets(), source(*table(10), 6), None, 1, options)
+    assert not steps
+
+
+def test_such_filler_is_refused_at_its_batch_where_the_length_is_hidden():
+    with pytest.raises(ValueError, match="filler in a batch of 4"):
+        fit(triplets(), batches(*table(10), 6), None, 1, LOSS_METRIC)
+
+
+@pytest.mark.parametrize(("rows", "handle"), [(16, "discard"), (15, "pad")])
+def test_triplets_cut_by_position_train_on_any_batch_that_they_can_take(rows, handle):
+    x, y = table(rows)
+    expected, start = reference(triplets(), *(a[: 12 if rows == 16 else rows] for a in (x, y)), 6)
+    source = mx.io.NDArrayIter(x, y, 6, last_batch_handle=handle)
     options = {"micro_batch": 2, "context": devices("cpu", 2), "loss_scope": "batch"}
-    with pytest.warns(UserWarning, match="can't tell them apart"):
-        module = fit(symbol, mx.io.NDArrayIter(x, y, 6), start, 2, LOSS_METRIC, **options)
-    assert_same_weights(module, stock)
+    assert_same_weights(fit(triplets(), source, start, 2, LOSS_METRIC, **options), expected)
 
 
 def test_a_reshape_written_for_a_share_does_not_hide_the_batch_from_the_loss():
