@@ -19,7 +19,7 @@ from ..slicing import gpu
 from ..slicing.binding import Replica
 from ..slicing.graph import Graph, count_rows, with_rows
 from ..slicing.layout import Arranger, Form, Layout
-from ..slicing.network import Network, describe, takes_statistics
+from ..slicing.network import Network
 from ..slicing.rows import Held
 from ..slicing.step import Step
 from ..slicing.totals import AddUp
@@ -225,7 +225,7 @@ class Planner:
         held = sum(size for ctx, size in lent.items() if not gpu.is_gpu(ctx))
         if plan.host_bytes > held and plan.host_bytes > (free := host_bytes() + held):
             norms = [self.network.nodes[number] for number in plan.layout.program.totals]
-            faster = self.options.batch_norm == "share" and any(map(takes_statistics, norms))
+            faster = self.options.batch_norm == "share" and any(n.takes_statistics for n in norms)
             raise MemoryError(
                 f"The arrays between stages need {show_size(plan.host_bytes)} on the host, which "
                 f"has {show_size(free)} free. Use a smaller batch"
@@ -250,7 +250,7 @@ class Planner:
         costs += [f"{show_size(plan.host_bytes)} wait on the host"] * (plan.host_bytes > 0)
         if most < share and program.trace.whole:
             whole = self.network.nodes[min(program.trace.whole)]
-            costs.append(f"{describe(whole)} needs all rows at once")
+            costs.append(f"{whole} needs all rows at once")
         LOG.info("%s", "; ".join([", ".join(words), *costs]))
 
 

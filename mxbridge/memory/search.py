@@ -13,7 +13,6 @@ import mxnet as mx
 from ..slicing import gpu
 from ..slicing.binding import Replica
 from ..slicing.layout import Layout, Slice
-from ..slicing.network import describe, inputs_of
 from ..slicing.rows import Held
 from .ledger import Account, Plan
 from .report import MemoryPlan, Need
@@ -60,7 +59,7 @@ class Search:
         graph = layout.program.graph
         self._weights = sum(graph.bytes_of((graph.network.variables[n], 0)) for n in graph.weights)
         outline = (
-            [(node["op"], inputs_of(node)) for node in graph.nodes],
+            [(node.op, node.inputs) for node in graph.nodes],
             list(graph.weights.values()),
         )
         trained = [name in layout.program.requests for name in graph.network.arguments]
@@ -157,9 +156,7 @@ class Search:
         least = (account.limit + lacking) * 1.03 * (16 / 15 if layout.workspace else 1)
         table = MemoryPlan([self.need(layout, d, r) for d, r in enumerate(readings)])
         whole = sorted(layout.program.trace.whole)[:1]
-        causes = [
-            f"{describe(layout.program.graph.nodes[n])} needs all rows at once.\n" for n in whole
-        ]
+        causes = [f"{layout.program.graph.nodes[n]} needs all rows at once.\n" for n in whole]
         raise MemoryError(
             f"A memory limit of {show_size(account.limit)} is too small. The least that works is "
             f"{math.ceil(least / 1024)}KiB ({show_size(least)}), for:\n{table}\n{''.join(causes)}"

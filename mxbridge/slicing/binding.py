@@ -21,7 +21,7 @@ from mxnet.ndarray import NDArray
 from . import gpu, totals
 from .gradients import CAN_ADD, Gradients, like, overwritten
 from .layout import Layout, Slice
-from .network import Entry, Shape, is_synchronized
+from .network import Entry, Shape
 from .stages import Stage
 from .symbols import StageSymbol
 
@@ -140,7 +140,7 @@ class Run:
             for rank, name in enumerate(by_size):
                 entry, shape = entries[name], made.shape_of(entries[name])
                 node = graph.nodes[entry[0]]
-                own = node.get("attrs", {}) if node["name"] == name else {}
+                own = node.attrs if node.name == name else {}
                 ctx = (replica.group2ctx or {}).get(own.get("__ctx_group__", ""), replica.ctx)
                 stype = _STORAGE.get(own.get("__storage_type__", ""))
                 state = replica.states.get(name, replica.weights.get(name))
@@ -153,13 +153,13 @@ class Run:
     def bind(self, binding: Binding, device: int) -> None:
         layout, replica, nodes = binding.layout, self._replica, binding.graph.nodes
         arguments, program = self.made.symbol.list_arguments(), layout.program
-        learning = {nodes[n]["name"] for n in self.stage.backward}
+        learning = {nodes[n].name for n in self.stage.backward}
         for number in self.stage.backward & program.totals.keys():
             learning.update(totals.name_of(number, each) for each in ("gamma", "beta"))
         learning &= binding.gradients[device].keys() if self.made.backward else set()
         gradients = {n: binding.gradients[device][n] for n in arguments if n in learning}
         requests = {n: program.requests[n] if layout.direct else "add" for n in gradients}
-        unable = overwritten(nodes, [nodes[number] for number in self.stage.nodes])
+        unable = overwritten(binding.graph.network, self.stage.nodes)
         unable.update(n for n, a in gradients.items() if a.stype != "default" or a.dtype == np.half)
         by_hand = [n for n in gradients if requests[n] == "add" and (n in unable or not CAN_ADD)]
         terms = [binding.term(device, name) for name in by_hand]
@@ -216,7 +216,7 @@ class Binding:
         self.thread = threading.get_ident()
         on_cpus = not gpu.is_gpu(replicas[0].ctx) and len(layout.shares) > 1
         #: SyncBatchNorm will block a CPU context's thread until the other contexts reach it.
-        self.synchronized = on_cpus and any(map(is_synchronized, graph.nodes))
+        self.synchronized = on_cpus and any(node.is_synchronized for node in graph.nodes)
         #: Stands for the step whose sums over the rows are in ``arrays``.
         self.filled_by: object = None
         #: Each device's weights and gradients, with the stand-ins for sums over the rows.
@@ -267,7 +267,7 @@ class Binding:
     def _add_stand_ins(self, device: int) -> None:
         replica, graph = self.replicas[device], self.graph
         for number in self.layout.program.totals:
-            beside = replica.weights.get(graph.nodes[graph.nodes[number]["inputs"][-1][0]]["name"])
+            beside = replica.weights.get(graph.network.names_read(graph.nodes[number])[-1])
             ctx = replica.ctx if beside is None else beside.context
             for name, (shape, dtype) in totals.arrays_of(graph, number).items():
                 self.arrays[device][name] = mx.nd.ones(shape, ctx, dtype)

@@ -11,7 +11,6 @@ from pathlib import Path
 import mxnet as mx
 
 from .graph import Graph
-from .network import attribute, inputs_of
 
 #: The driver hands out memory, and reports it, in pages of this size.
 PAGE = 2 << 20
@@ -67,10 +66,8 @@ def most_rows(graph: Graph) -> int:
     """Two softmax kernels take at most 65,535 rows, or rows times tokens."""
     most = 2**31
     for node in graph.nodes:
-        if node["op"] in ("SoftmaxOutput", "softmax_cross_entropy") and not attribute(
-            node, "multi_output"
-        ):
-            shape = graph.shapes[inputs_of(node)[0]]
-            count = math.prod(shape[:-1]) if attribute(node, "preserve_shape") else shape[0]
+        if node.op in ("SoftmaxOutput", "softmax_cross_entropy") and not node.get("multi_output"):
+            shape = graph.shapes[node.inputs[0]]
+            count = math.prod(shape[:-1]) if node.get("preserve_shape") else shape[0]
             most = min(most, max(1, 65535 * graph.rows // count))
     return most

@@ -11,7 +11,7 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from ..batch.prepared import PreparedCall
-from .network import Node
+from .network import Network
 
 # Many operators (clip, mean, gemm2...) ignore grad_req="add", or add garbage, without a word.
 # These are tested to add to the gradients of their weights. In 1.6, BatchNorm fails too.
@@ -21,13 +21,10 @@ _ADDERS = {"BatchNorm", "Convolution", "Embedding", "FullyConnected"}
 _AT_ONCE = 60
 
 
-def overwritten(nodes: Sequence[Node], readers: Iterable[Node]) -> set[str]:
+def overwritten(network: Network, readers: Iterable[int]) -> set[str]:
     """The names of all that is read by an operator which can't be trusted to add a gradient."""
-    return {
-        nodes[entry[0]]["name"]
-        for node in readers
-        for entry in node["inputs"][: 1 if node["op"] in _ADDERS else None]
-    }
+    nodes = [network.nodes[number] for number in readers]
+    return {name for n in nodes for name in network.names_read(n)[: 1 if n.op in _ADDERS else None]}
 
 
 class Gradients:
@@ -77,5 +74,5 @@ def _add(total: NDArray, term: NDArray) -> None:
     (total + term).copyto(total)
 
 
-def like(array: NDArray, ctx: mx.Context | None = None) -> NDArray:
-    return mx.nd.zeros(array.shape, ctx or array.context, array.dtype, array.stype)
+def like(array: NDArray) -> NDArray:
+    return mx.nd.zeros(array.shape, array.context, array.dtype, array.stype)

@@ -12,7 +12,7 @@ from mxnet.io import DataDesc
 
 from ..batch.arrays import with_length
 from ..batch.host import TYPE_CODES
-from .network import Entry, Network, Node, Shape, attribute, inputs_of, with_attributes
+from .network import Entry, Network, Node, Shape
 
 Shapes = Dict[Entry, Shape]
 
@@ -80,11 +80,10 @@ class Graph:
         """The nodes to replace, so that ``squeeze`` doesn't drop the axis of a lone row."""
         edits = {}
         for number, node in enumerate(self.nodes if rows == 1 < self.rows else ()):
-            if node["op"] in ("squeeze", "_np_squeeze") and attribute(node, "axis") is None:
-                shape = self.shapes[inputs_of(node)[0]]
+            if node.op in ("squeeze", "_np_squeeze") and node.get("axis") is None:
+                shape = self.shapes[node.inputs[0]]
                 ones = tuple(axis for axis, length in enumerate(shape) if length == 1)
-                unchanged = {**node, "op": "_copy", "attrs": {}}
-                edits[number] = with_attributes(node, axis=ones) if ones else unchanged
+                edits[number] = node.with_attributes(axis=ones) if ones else node.as_op("_copy")
         return edits
 
     @functools.cached_property
@@ -92,7 +91,7 @@ class Graph:
         given = {name: kind for name, kind in self._types.items() if name in self.weights}
         for desc in self.descs:
             # As in stock Module, a type that the symbol declares comes first.
-            code = attribute(self.nodes[self.network.variables[desc.name]], "__dtype__", -1)
+            code = self.nodes[self.network.variables[desc.name]].get("__dtype__", -1)
             given[desc.name] = list(TYPE_CODES)[code] if 0 <= code < len(TYPE_CODES) else desc.dtype
         found = self.network.internals.infer_type_partial(**given)[1]
         return {e: np.dtype(kind or "float32") for e, kind in zip(self.network.entries, found)}
@@ -129,8 +128,8 @@ class Graph:
 
 def numbers_per_row(graph: Graph, norm: Node) -> int:
     """How many numbers a row gives to each of a BatchNorm's channels."""
-    shape = graph.shapes[inputs_of(norm)[0]]
-    return math.prod(shape) // shape[attribute(norm, "axis", 1)] // graph.rows
+    shape = graph.shapes[norm.inputs[0]]
+    return math.prod(shape) // shape[norm.get("axis", 1)] // graph.rows
 
 
 def batch_axis(desc: DataDesc) -> int:

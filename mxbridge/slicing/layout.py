@@ -8,7 +8,7 @@ from typing import Mapping, NamedTuple, Sequence
 
 from ..batch.shares import fair_shares, module_shares
 from .graph import Graph, numbers_per_row
-from .network import Entry, Shape, describe, draws, inputs_of, is_synchronized, takes_statistics
+from .network import Entry, Shape
 from .rules import MEAN, SUM, Rows
 from .stages import Program, Stage
 
@@ -134,7 +134,7 @@ class Arranger:
         if key not in graph.derived:
             program = Program(graph, requests, norms is None, norms or (), once)
             repeated = [n for each in program.stages if program.repeats(each) for n in each.nodes]
-            if any(graph.nodes[n]["op"] == "RNN" and draws(graph.nodes[n]) for n in repeated):
+            if any(graph.nodes[n].op == "RNN" and graph.nodes[n].draws for n in repeated):
                 program = Program(graph, requests, False, norms or (), twice=True)
             graph.derived[key] = program
         return graph.derived[key]
@@ -156,10 +156,8 @@ class Arranger:
         slices = cut_up(pieces, sizes) if sizes else pieces
         everyone = form.all_rows or form.rows
         means_over = tuple(everyone if self._scope == "batch" else each.rows for each in shares)
-        norms = [
-            n for n, node in enumerate(graph.nodes) if form.is_train and takes_statistics(node)
-        ]
-        together = frozenset(n for n in norms if is_synchronized(graph.nodes[n]))
+        norms = [n for n, node in enumerate(graph.nodes) if form.is_train and node.takes_statistics]
+        together = frozenset(n for n in norms if graph.nodes[n].is_synchronized)
         # SyncBatchNorm would wait for ever for a device that is idle.
         if sizes is None and not (
             together and (len(shares) < len(self._loads) or pieces != shares)
@@ -199,9 +197,9 @@ class Arranger:
 
 def _refuse_cut_time(program: Program) -> None:
     for node in program.graph.nodes if program.graph.rows > 1 else ():
-        if node["op"] == "RNN" and program.trace.values[inputs_of(node)[0]].rows == Rows(0):
+        if node.op == "RNN" and program.trace.values[node.inputs[0]].rows == Rows(0):
             raise ValueError(
-                f"The batch's rows reach {describe(node)} as its time axis, so each device would "
+                f"The batch's rows reach {node} as its time axis, so each device would "
                 "get a part of every sequence. Give each time-major input a layout such as 'TNC', "
                 "or use one device."
             )
@@ -213,12 +211,12 @@ def _refuse_other_workers(program: Program) -> None:
     readers = [
         n
         for n, node in enumerate(program.graph.nodes)
-        if n not in trace.linear and any(e[0] in totals for e in node["inputs"])
+        if n not in trace.linear and any(e[0] in totals for e in node.inputs)
     ]
     for number in sorted(program.learning.intersection([*trace.whole, *readers]))[:1]:
         raise ValueError(
             "loss_scope='batch' shows the loss all workers' rows, but "
-            f"{describe(program.graph.nodes[number])} needs them in one place. "
+            f"{program.graph.nodes[number]} needs them in one place. "
             "Pass loss_scope='device'."
         )
 

@@ -12,7 +12,7 @@ from typing import Iterable
 import mxnet as mx
 import mxnet.runtime
 
-from .network import Entry, Network, Node, attribute, inputs_of, with_attributes
+from .network import Entry, Network, Node
 
 _MAKE_LAYOUTS = {"Convolution", "Deconvolution"}
 _PASS_THEM_ON = {"Activation", "BatchNorm", "Concat", "LRN", "LeakyReLU", "Pooling"}
@@ -31,51 +31,49 @@ def with_plain_layouts(symbol: mx.sym.Symbol) -> mx.sym.Symbol:
     links = [
         (number, entry[0])
         for number, node in enumerate(nodes)
-        for place, entry in enumerate(node["inputs"])
+        for place, entry in enumerate(node.inputs)
         if _is_data(node, place)
     ]
     # The nodes whose outputs, and those whose inputs' gradients, may have such a layout.
     forward, backward = _reached(nodes, links), _reached(nodes, (x[::-1] for x in links[::-1]))
     added: list[Node] = []
-    plain: dict[Entry, list[int]] = {}
+    plain: dict[Entry, Entry] = {}
     for number, node in enumerate(nodes):
-        inputs = list(node["inputs"])
-        for place, entry in enumerate(inputs_of(node)):
+        inputs = list(node.inputs)
+        for place, entry in enumerate(node.inputs):
             source, ndim = nodes[entry[0]], None
-            if entry[1]:  # Such as BatchNorm's mean.
-                continue
-            if node["op"] not in _READ_THEM:
+            if node.op not in _READ_THEM:
                 ndim = forward.get(entry[0])
-            elif source["op"] not in {*_READ_THEM, "null"} and _is_data(node, place):
+            elif source.op not in {*_READ_THEM, "null"} and _is_data(node, place):
                 ndim = backward.get(number)
-            if ndim and entry not in plain:
-                plain[entry] = [len(nodes) + len(added), 0, 0]
-                added.append(_conversion(source, inputs[place], ndim, len(added)))
-            if ndim:
+            if ndim and not entry[1]:  # A further output, such as BatchNorm's mean, is plain.
+                if entry not in plain:
+                    plain[entry] = len(nodes) + len(added), 0
+                    added.append(_conversion(source, entry, ndim, len(added)))
                 inputs[place] = plain[entry]
-        edits[number] = {**node, "inputs": inputs}
-        if node["op"] == "relu" and (number in forward or number in backward):
+        edits[number] = node._replace(inputs=inputs)
+        if node.op == "relu" and (number in forward or number in backward):
             # The same bits, from an operator that MKLDNN has.
-            edits[number] = with_attributes({**edits[number], "op": "Activation"}, act_type="relu")
+            edits[number] = edits[number]._replace(op="Activation").with_attributes(act_type="relu")
     return network.build(network.outputs, edits, added)
 
 
 def _reached(nodes: list[Node], links: Iterable[tuple[int, int]]) -> dict[int, int]:
     """The number of axes of each node that makes a layout, or gets one by a ``(to, from)`` link."""
-    makers = [number for number, node in enumerate(nodes) if node["op"] in _MAKE_LAYOUTS]
-    found = {number: 2 + len(attribute(nodes[number], "kernel")) for number in makers}
+    makers = [number for number, node in enumerate(nodes) if node.op in _MAKE_LAYOUTS]
+    found = {number: 2 + len(nodes[number].get("kernel")) for number in makers}
     for target, source in links:
-        if source in found and nodes[target]["op"] in _PASS_THEM_ON:
+        if source in found and nodes[target].op in _PASS_THEM_ON:
             found[target] = found[source]
     return found
 
 
 def _is_data(node: Node, place: int) -> bool:
     """As opposed to a weight, which may have another number of axes."""
-    return not place or node["op"] in ("Concat", "add_n", "elemwise_add")
+    return not place or node.op in ("Concat", "add_n", "elemwise_add")
 
 
-def _conversion(source: Node, entry: list[int], ndim: int, count: int) -> Node:
-    group = {key: text for key, text in source.get("attrs", {}).items() if key == "__ctx_group__"}
-    name, attrs = f"{source['name']}_plain{count}", {"axes": str(tuple(range(ndim))), **group}
-    return {"op": "transpose", "name": name, "attrs": attrs, "inputs": [entry]}
+def _conversion(source: Node, entry: Entry, ndim: int, count: int) -> Node:
+    group = {key: text for key, text in source.attrs.items() if key == "__ctx_group__"}
+    node = Node("transpose", f"{source.name}_plain{count}", [entry], group)
+    return node.with_attributes(axes=tuple(range(ndim)))

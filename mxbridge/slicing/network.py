@@ -9,21 +9,70 @@ import inspect
 import json
 import math
 import re
-from typing import Any, Dict, Iterable, Iterator, Mapping, Sequence, Tuple
+from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence, Tuple
 
 import mxnet as mx
 
 Shape = Tuple[int, ...]
-Node = Dict[str, Any]
 #: One array of a graph: a node's number, and which of its outputs.
 Entry = Tuple[int, int]
 
 #: The attribute that has MXNet's executor compute a node again in the backward pass.
 RECOMPUTED = "__force_mirroring__"
+SYNCHRONIZED = "_contrib_SyncBatchNorm"
 _RANDOM = re.compile(
     r"Dropout|_shuffle|(.*_)?_?(random|sample)_.*|_npi_(bernoulli|choice|exponential|gamma|gumbel"
     r"|laplace|logistic|multinomial|normal|pareto|power[a-z]|rayleigh|shuffle|uniform|weibull)(_n)?"
 )
+
+
+class Node(NamedTuple):
+    """One operator of a graph; or a variable, whose ``op`` is "null"."""
+
+    op: str
+    name: str
+    inputs: Sequence[Entry] = ()
+    attrs: Mapping[str, str] = {}
+    #: The bodies of a loop or a condition, as parsed JSON.
+    subgraphs: Sequence[Any] = ()
+
+    def __str__(self) -> str:
+        return f"{self.get('op_type', self.op)} {self.name!r}"
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """An attribute as a Python value."""
+        return _parse(self.attrs[name]) if name in self.attrs else default
+
+    def with_attributes(self, **values: Any) -> Node:
+        return self._replace(attrs={**self.attrs, **{k: str(v) for k, v in values.items()}})
+
+    def as_op(self, op: str, **values: Any) -> Node:
+        """Another operator, with these attributes alone, in this node's place."""
+        return self._replace(op=op, attrs={}).with_attributes(**values)
+
+    @property
+    def draws(self) -> bool:
+        """Whether it uses random numbers in training."""
+        if self.op in ("Dropout", "RNN"):
+            return bool(self.get("p", self.op == "Dropout"))
+        return bool(_RANDOM.fullmatch(self.op)) or self.get("act_type") == "rrelu"
+
+    @property
+    def takes_statistics(self) -> bool:
+        """Whether it is a BatchNorm that normalizes by the rows at hand in training."""
+        return "BatchNorm" in self.op and not self.get("use_global_stats")
+
+    @property
+    def is_synchronized(self) -> bool:
+        """Whether it is a BatchNorm that takes its statistics from all the devices."""
+        return self.op == SYNCHRONIZED and self.takes_statistics and self.get("ndev", 1) > 1
+
+    def uses_cudnn(self, ctx: mx.Context) -> bool:
+        """cuDNN moves BatchNorm's statistics in the forward pass, towards the unbiased variance.
+
+        MXNet's own kernels move them in the backward pass, towards the biased one.
+        """
+        return ctx.device_type == "gpu" and self.op == "BatchNorm" and not self.get("cudnn_off")
 
 
 def check_symbol(symbol: Any) -> None:
@@ -32,20 +81,6 @@ def check_symbol(symbol: Any) -> None:
             f"the network must be a Symbol, not a {type(symbol).__name__}. Trace a HybridBlock "
             "with block(mx.sym.var('data'))."
         )
-
-
-def to_json(symbol: Any) -> str:
-    """A symbol's text, with the AMP casts that MXNet leaves out by default."""
-    check_symbol(symbol)
-    strips_casts = "remove_amp_cast" in inspect.signature(mx.sym.Symbol.tojson).parameters
-    return str(symbol.tojson(remove_amp_cast=False) if strips_casts else symbol.tojson())
-
-
-def from_graph(graph: Mapping[str, Any]) -> mx.sym.Symbol:
-    """The symbol for parsed JSON."""
-    custom = any(node["op"] == "Custom" for node in graph["nodes"])
-    with making_custom_operators() if custom else contextlib.nullcontext():
-        return mx.sym.load_json(json.dumps(graph))
 
 
 @contextlib.contextmanager
@@ -68,18 +103,21 @@ class Network:
     """The nodes of a symbol, each after those that it reads."""
 
     def __init__(self, symbol: mx.sym.Symbol) -> None:
-        self.symbol = symbol
-        self._graph = json.loads(to_json(symbol))
-        self.nodes: list[Node] = self._graph["nodes"]
-        self.outputs: list[Entry] = [(head[0], head[1]) for head in self._graph["heads"]]
-        read = {entry for node in self.nodes for entry in inputs_of(node)}
+        check_symbol(symbol)
+        # By default, MXNet's later versions leave out AMP's casts.
+        strips = "remove_amp_cast" in inspect.signature(mx.sym.Symbol.tojson).parameters
+        graph = json.loads(symbol.tojson(remove_amp_cast=False) if strips else symbol.tojson())
+        self.symbol, self._version = symbol, graph.get("attrs", {})
+        self.nodes = list(map(_node, graph["nodes"]))
+        self.outputs: list[Entry] = [(head[0], head[1]) for head in graph["heads"]]
+        read = {entry for node in self.nodes for entry in node.inputs}
         #: Every array that is read, or is an output.
         self.entries = sorted(read.union(self.outputs))
-        self.variables = {n["name"]: i for i, n in enumerate(self.nodes) if n["op"] == "null"}
+        self.variables = {n.name: i for i, n in enumerate(self.nodes) if n.op == "null"}
         self.arguments: list[str] = symbol.list_arguments()
         self.auxiliary: list[str] = symbol.list_auxiliary_states()
-        self.operators = {node["op"] for node in self.nodes}
-        self.has_recomputed_nodes = any(RECOMPUTED in node.get("attrs", {}) for node in self.nodes)
+        self.operators = {node.op for node in self.nodes}
+        self.has_recomputed_nodes = any(RECOMPUTED in node.attrs for node in self.nodes)
 
     @functools.cached_property
     def internals(self) -> mx.sym.Symbol:
@@ -96,12 +134,18 @@ class Network:
     def symbol_of(self, nodes: Sequence[Node], outputs: Iterable[Entry]) -> mx.sym.Symbol:
         """The symbol for other nodes, which are read by the same version's rules."""
         graph = {
-            "nodes": nodes,
-            "arg_nodes": [number for number, node in enumerate(nodes) if node["op"] == "null"],
+            "nodes": [{**n._asdict(), "inputs": [[*e, 0] for e in n.inputs]} for n in nodes],
+            "arg_nodes": [number for number, node in enumerate(nodes) if node.op == "null"],
             "heads": [[*entry, 0] for entry in outputs],
-            "attrs": self._graph.get("attrs", {}),
+            "attrs": self._version,
         }
-        return from_graph(graph)
+        custom = any(node.op == "Custom" for node in nodes)
+        with making_custom_operators() if custom else contextlib.nullcontext():
+            return mx.sym.load_json(json.dumps(graph))
+
+    def names_read(self, node: Node) -> list[str]:
+        """The names of a node's inputs, such as a BatchNorm's data, gamma, beta and statistics."""
+        return [self.nodes[number].name for number, _ in node.inputs]
 
     def edited(self, edits: Mapping[int, Node]) -> Network:
         """With nodes replaced by others that read the same, so that all keep their numbers."""
@@ -113,72 +157,26 @@ class Network:
         shapes = {entry: tuple(shape or ()) for entry, shape in zip(self.entries, found)}
         for number, node in enumerate(self.nodes):
             # MXNet leaves these two unchecked, and then goes past the end of an array.
-            if node["op"] == "stack" and len({shapes[e] for e in inputs_of(node)} - {()}) > 1:
-                raise mx.MXNetError(f"{describe(node)} can't stack arrays of different shapes.")
-            if node["op"] == "Reshape":
-                old, new = shapes[inputs_of(node)[0]], shapes[number, 0]
+            if node.op == "stack" and len({shapes[e] for e in node.inputs} - {()}) > 1:
+                raise mx.MXNetError(f"{node} can't stack arrays of different shapes.")
+            if node.op == "Reshape":
+                old, new = shapes[node.inputs[0]], shapes[number, 0]
                 if old and new and 0 < math.prod(old) != math.prod(new) > 0:
-                    raise mx.MXNetError(f"{describe(node)} can't turn the shape {old} into {new}.")
+                    raise mx.MXNetError(f"{node} can't turn the shape {old} into {new}.")
         return shapes
-
-
-def inputs_of(node: Node) -> list[Entry]:
-    return [(entry[0], entry[1]) for entry in node["inputs"]]
-
-
-def attribute(node: Node, name: str, default: Any = None) -> Any:
-    """A node's attribute as a Python value."""
-    text = node.get("attrs", {}).get(name)
-    return default if text is None else _parse(text)
-
-
-def with_attributes(node: Node, **values: Any) -> Node:
-    return {**node, "attrs": {**node.get("attrs", {}), **{k: str(v) for k, v in values.items()}}}
-
-
-def variable(name: str) -> Node:
-    return {"op": "null", "name": name, "inputs": []}
 
 
 def alone(node: Node, names: Sequence[str], index: int = 0) -> mx.sym.Symbol:
     """One output of a node, as a symbol on new variables."""
-    inputs = [[place, 0, 0] for place in range(len(names))]
-    nodes = [*map(variable, names), {**node, "inputs": inputs}]
+    nodes = [Node("null", name) for name in names]
+    nodes.append(node._replace(inputs=[(place, 0) for place in range(len(names))]))
     return Network(mx.sym.var("unused")).symbol_of(nodes, [(len(names), index)])
 
 
-def describe(node: Node) -> str:
-    return f"{attribute(node, 'op_type', node['op'])} {node['name']!r}"
-
-
-def draws(node: Node) -> bool:
-    """Whether a node uses random numbers in training."""
-    if node["op"] in ("Dropout", "RNN"):
-        return bool(attribute(node, "p", node["op"] == "Dropout"))
-    return bool(_RANDOM.fullmatch(node["op"])) or attribute(node, "act_type") == "rrelu"
-
-
-def takes_statistics(node: Node) -> bool:
-    """Whether a node is a BatchNorm that normalizes by the rows at hand in training."""
-    return "BatchNorm" in node["op"] and not attribute(node, "use_global_stats", False)
-
-
-def is_synchronized(node: Node) -> bool:
-    """Whether a BatchNorm takes its statistics from all the devices."""
-    return (
-        node["op"] == "_contrib_SyncBatchNorm"
-        and takes_statistics(node)
-        and attribute(node, "ndev", 1) > 1
-    )
-
-
-def uses_cudnn(norm: Node, ctx: mx.Context) -> bool:
-    """Whether a BatchNorm moves its statistics in the forward pass, towards the unbiased variance.
-
-    MXNet's own kernels move them in the backward pass, towards the biased one.
-    """
-    on_gpu = ctx.device_type == "gpu"
-    return on_gpu and norm["op"] == "BatchNorm" and not attribute(norm, "cudnn_off", False)
+def _node(parsed: Mapping[str, Any]) -> Node:
+    inputs = [(entry[0], entry[1]) for entry in parsed["inputs"]]
+    rest = parsed.get("attrs", {}), parsed.get("subgraphs", ())
+    return Node(parsed["op"], parsed["name"], inputs, *rest)
 
 
 @functools.lru_cache(maxsize=4096)

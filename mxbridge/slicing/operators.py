@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import Callable
 
 from . import rules
+from .network import SYNCHRONIZED
 from .rules import CONSTANT, MEAN, SUM, Answer, Call, Rows, Rule, along, batched
 
 UNARY = """
@@ -42,7 +43,6 @@ LAYERS = """
 """.split()  # noqa: SIM905
 RESHAPES = ["Flatten", "Reshape", "_np_reshape", "_npx_reshape", "expand_dims", "reshape_like"]
 REGRESSIONS = ["LinearRegressionOutput", "LogisticRegressionOutput", "MAERegressionOutput"]
-SYNCHRONIZED = "_contrib_SyncBatchNorm"
 #: Operators without inputs, whose every row is alike, or as random as any other.
 FILLERS = {"_full", "_ones", "_random_normal", "_random_uniform", "_zeros"}
 NO_GRADIENT = {

@@ -6,19 +6,18 @@ MXNet's executor does the recomputing ("mirroring") of marked nodes; this module
 
 from __future__ import annotations
 
-import json
 import math
 import os
 import re
 import warnings
-from typing import Any, Mapping, Sequence
+from typing import Mapping, Sequence
 
 import mxnet as mx
 import mxnet.runtime
 import numpy as np
 
 from .mkldnn import with_plain_layouts
-from .network import RECOMPUTED, Node, draws, from_graph, to_json
+from .network import RECOMPUTED, Entry, Network, Node
 from .operators import TABLE
 
 # The gradients of these don't read their inputs. An omission costs memory, never correctness.
@@ -54,51 +53,34 @@ def mark(
     symbol: mx.sym.Symbol, shapes: Mapping[str, Sequence[int]], cudnn_off: bool = False
 ) -> mx.sym.Symbol:
     """The symbol with the nodes to recompute marked for MXNet's executor."""
-    graph = json.loads(to_json(symbol))
-    nodes: list[Node] = graph["nodes"]
-    sizes = _output_sizes(graph, shapes)
-    states = set(symbol.list_auxiliary_states())
-    for node, dropped in zip(nodes, _choose_dropped(graph, sizes)):
-        if node["op"] == "null":
-            continue
-        attrs = node.setdefault("attrs", {})
-        attrs.pop(RECOMPUTED, None)
-        if dropped and _repeatable(node, nodes, states):
-            attrs[RECOMPUTED] = "True"
-            if cudnn_off and node["op"] == "BatchNorm":
-                attrs["cudnn_off"] = "True"
+    network, nodes = Network(symbol), []
+    for node, dropped in zip(network.nodes, _choose_dropped(network, _sizes(network, shapes))):
+        node = node._replace(attrs={k: v for k, v in node.attrs.items() if k != RECOMPUTED})
+        if dropped and _repeatable(node, network):
+            node = node.with_attributes(**{RECOMPUTED: True})
+            if cudnn_off and node.op == "BatchNorm":
+                node = node.with_attributes(cudnn_off=True)
+        nodes.append(node)
     _read_every_rerun(nodes)
-    graph.pop("node_row_ptr", None)
-    return from_graph(graph)
+    return network.symbol_of(nodes, network.outputs)
 
 
-def _output_sizes(graph: dict[str, Any], shapes: Mapping[str, Sequence[int]]) -> np.ndarray:
+def _sizes(network: Network, given: Mapping[str, Sequence[int]]) -> np.ndarray:
     """How many numbers each node computes."""
-    # Names need not be unique (Gluon calls many nodes "fwd"), so a copy is named by position.
-    numbered = [
-        node if node["op"] == "null" else {**node, "name": f"node {number} "}
-        for number, node in enumerate(graph["nodes"])
-    ]
-    internals = from_graph({**graph, "nodes": numbered}).get_internals()
-    arguments = internals.list_arguments()
-    strangers = sorted(set(shapes) - set(internals.list_inputs()))
-    if strangers:
+    if strangers := sorted(set(given) - set(network.variables)):
         raise ValueError(
             f"recompute got shapes for {strangers}, which the symbol doesn't take. "
-            f"Name its inputs, which are among {_first_few(arguments)}."
+            f"Name its inputs, which are among {_first_few(network.arguments)}."
         )
-    given = {name: tuple(shape) for name, shape in shapes.items()}
-    argument_shapes, output_shapes, _ = internals.infer_shape_partial(**given)
-    unknown = [name for name, shape in zip(arguments, argument_shapes) if not shape or 0 in shape]
-    if unknown:
+    shapes = network.infer({name: tuple(shape) for name, shape in given.items()})
+    if unknown := [n for n in network.arguments if not min(shapes[network.variables[n], 0] or [0])]:
         raise ValueError(
             f"recompute needs every input's shape, and can't infer {_first_few(unknown)}. "
             f"Pass them by name: recompute(symbol, {unknown[0]}=(...))."
         )
-    sizes = np.zeros(len(numbered))
-    for name, shape in zip(internals.list_outputs(), output_shapes):
-        if name.startswith("node "):
-            sizes[int(name.split()[1])] += math.prod(shape or ())
+    sizes = np.zeros(len(network.nodes))
+    for (number, _), shape in shapes.items():
+        sizes[number] += math.prod(shape) * (network.nodes[number].op != "null")
     return sizes
 
 
@@ -106,24 +88,24 @@ def _first_few(names: list[str]) -> str:
     return str(names[:6]) + (f" and {len(names) - 6} more" if names[6:] else "")
 
 
-def _choose_dropped(graph: dict[str, Any], sizes: np.ndarray) -> np.ndarray:
+def _choose_dropped(network: Network, sizes: np.ndarray) -> np.ndarray:
     """Which nodes to recompute: those read only within their own segment."""
-    nodes = graph["nodes"]
+    nodes = network.nodes
     last_reader = np.arange(len(nodes))
     # `held` is what a node adds to its segment in the backward pass, `price` what keeping it costs.
     held, price = np.zeros_like(sizes), sizes.copy()
     for number, node in enumerate(nodes):
-        inputs = sorted({entry[0] for entry in node["inputs"]})
+        inputs = sorted({entry[0] for entry in node.inputs})
         last_reader[inputs] = number
-        if node["op"] in ("Activation", "relu", "sigmoid", "tanh"):
+        if node.op in ("Activation", "relu", "sigmoid", "tanh"):
             held[number] = sizes[number]
-        if not _FORGETFUL.fullmatch(node["op"]):
+        if not _FORGETFUL.fullmatch(node.op):
             held[inputs] = sizes[inputs]
             # A kept node's gradient reads the original inputs, and so keeps them as well.
             price[number] += sizes[inputs].sum()
-    last_reader[[entry[0] for entry in graph["heads"]]] = len(nodes)
+    last_reader[[entry[0] for entry in network.outputs]] = len(nodes)
 
-    marks = [node.get("attrs", {}).get("__mirror_stage__", "0").lower() for node in nodes]
+    marks = [node.attrs.get("__mirror_stage__", "0").lower() for node in nodes]
     marked = np.isin(marks, ["true", "1"])
     ends = _segment_ends(held, price, last_reader, marked if marked.any() else ~marked)
 
@@ -160,14 +142,14 @@ def _segment_ends(
     return chosen
 
 
-def _repeatable(node: Node, nodes: list[Node], states: set[str]) -> bool:
+def _repeatable(node: Node, network: Network) -> bool:
     """Whether running a node again gives the same values and changes nothing."""
-    updates_state = any(nodes[entry[0]]["name"] in states for entry in node["inputs"])
+    updates_state = not set(network.names_read(node)).isdisjoint(network.auxiliary)
     return not (
-        draws(node)
-        or node["op"] not in TABLE  # Proposal, for one, refuses to run twice in a graph.
-        or node["op"] == "RNN"  # It would hold a second private workspace.
-        or (updates_state and node["op"] != "BatchNorm")
+        node.draws
+        or node.op not in TABLE  # Proposal, for one, refuses to run twice in a graph.
+        or node.op == "RNN"  # It would hold a second private workspace.
+        or (updates_state and node.op != "BatchNorm")
     )
 
 
@@ -177,12 +159,15 @@ def _read_every_rerun(nodes: list[Node]) -> None:
     The executor tells a node whose output nobody reads to write nothing. Convolution then fails,
     and LayerNorm skips the statistics that its gradient needs.
     """
-    for reader in [node for node in nodes if RECOMPUTED not in node.get("attrs", {})]:
-        for place, entry in enumerate(reader["inputs"]):
-            source = nodes[entry[0]]
-            if RECOMPUTED in source.get("attrs", {}) and source["op"] != "null":
-                reader["inputs"][place] = [len(nodes), 0, 0]
-                # Scope attributes, such as the device group, hold for the identity too.
-                scope = {key: value for key, value in source["attrs"].items() if key[:2] == "__"}
-                name = f"{source['name']}_end{len(nodes)}"
-                nodes.append({"op": "_copy", "name": name, "attrs": scope, "inputs": [entry]})
+
+    def rerouted(entry: Entry) -> Entry:
+        if RECOMPUTED not in (source := nodes[entry[0]]).attrs:
+            return entry
+        # Scope attributes, such as the device group, hold for the identity too.
+        scope = {key: value for key, value in source.attrs.items() if key[:2] == "__"}
+        nodes.append(Node("_copy", f"{source.name}_end{len(nodes)}", [entry], scope))
+        return len(nodes) - 1, 0
+
+    for number, reader in enumerate(nodes[:]):
+        if RECOMPUTED not in reader.attrs:
+            nodes[number] = reader._replace(inputs=list(map(rerouted, reader.inputs)))

@@ -7,7 +7,6 @@ rows lie in the output, or None if a row of the output may depend on another row
 from __future__ import annotations
 
 import functools
-import json
 import math
 from dataclasses import dataclass
 from typing import Any, Callable, Iterable, NamedTuple, Optional, Union
@@ -15,7 +14,7 @@ from typing import Any, Callable, Iterable, NamedTuple, Optional, Union
 import mxnet as mx
 
 from ..batch.arrays import with_length
-from .network import Network, Node, Shape, alone, attribute
+from .network import Network, Node, Shape, alone
 
 # How a batch's array follows from its slices' arrays: side by side, as their sum, as their mean
 # weighted by rows, as any one of them (no row is involved), or not at all (it has no rows, and
@@ -51,7 +50,7 @@ class Call:
     rigid: bool = False
 
     def get(self, name: str, default: Any = None) -> Any:
-        return attribute(self.node, name, default)
+        return self.node.get(name, default)
 
     def axes(self, name: str, default: Any, ndim: int | None = None) -> list[int]:
         """An attribute that names axes of the first input, counted from 0."""
@@ -141,7 +140,7 @@ def reduction(total: str | None) -> Rule:
         axes = call.axes("axis", None)
         if axes and call.get("exclude"):
             axes = [axis for axis in every if axis not in axes]
-        elif not axes and (call.get("axis") is None or not call.node["op"].startswith("_np")):
+        elif not axes and (call.get("axis") is None or not call.node.op.startswith("_np")):
             axes = list(every)
         return rows and (without(rows, axes, call.get("keepdims")) or total)
 
@@ -164,9 +163,9 @@ def reshape(call: Call) -> Rows | None:
         return None
     axis = call.growing if call.growing in fitting else fitting[0]
     assert axis is not None
-    if "eshape" in call.node["op"]:
+    if "eshape" in call.node.op:
         wider = [_one_more_row(s, r, call.size) for s, r in zip(call.shapes, call.rows)]
-        found = _output_shape(call.node["op"], json.dumps(call.node.get("attrs", {})), *wider)
+        found = _output_shape(call.node.op, tuple(call.node.attrs.items()), *wider)
         call.rigid = found != _one_more_row(output, Rows(axis), call.size)
     return Rows(axis, before // math.prod(output[:axis]))
 
@@ -176,9 +175,9 @@ def _one_more_row(shape: Shape, rows: Rows | None, size: int) -> Shape:
 
 
 @functools.lru_cache(maxsize=1024)
-def _output_shape(op: str, attributes: str, *shapes: Shape) -> Shape | None:
+def _output_shape(op: str, attributes: Any, *shapes: Shape) -> Shape | None:
     names = [f"input{place}" for place in range(len(shapes))]
-    node = {"op": op, "name": "alone", "attrs": json.loads(attributes)}
+    node = Node(op, "alone", (), dict(attributes))
     try:
         return Network(alone(node, names)).infer(dict(zip(names, shapes)))[len(names), 0]
     except mx.MXNetError:
@@ -187,7 +186,7 @@ def _output_shape(op: str, attributes: str, *shapes: Shape) -> Shape | None:
 
 def transpose(call: Call) -> Rows | None:
     rows, order = call.rows[0], list(range(len(call.shapes[0])))
-    if call.node["op"] == "SwapAxis":
+    if call.node.op == "SwapAxis":
         [one], [other] = call.axes("dim1", 0), call.axes("dim2", 0)
         order[one], order[other] = other, one
     else:
@@ -343,7 +342,7 @@ def leaky_relu(call: Call) -> Rows | None:
 
 def sequence(call: Call) -> Answer:
     [time] = call.axes("axis", 0)
-    last = call.node["op"] == "SequenceLast"
+    last = call.node.op == "SequenceLast"
     return batched({0: 1 - time, 1: 0}, 0 if last else 1 - time)(call)
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Collection, Iterable, Mapping
 
 from .graph import Graph, Shapes
-from .network import Entry, Node, attribute, draws, inputs_of, takes_statistics
+from .network import Entry, Node
 from .operators import COUNTED, LOSSES, NO_GRADIENT, TABLE
 from .rules import MEAN, SUM
 from .tracing import Trace, trace_of
@@ -76,10 +76,10 @@ class Program:
         for number, node in enumerate(graph.nodes):
             counted = trace.losses.get(number) == COUNTED and number in self.learning
             if counted or (number in norms and number not in trace.whole):
-                self.totals[number] = inputs_of(node)[node["op"] == "SoftmaxOutput"]
+                self.totals[number] = node.inputs[node.op == "SoftmaxOutput"]
         self._readers = collections.defaultdict(list)
         for number, node in enumerate(graph.nodes):
-            for entry in inputs_of(node):
+            for entry in node.inputs:
                 self._readers[entry].append(number)
         self._home = self._latest(self._earliest())
         self._kept = self._choose_kept()
@@ -108,7 +108,7 @@ class Program:
     def kept(self) -> list[Entry]:
         """The computed arrays that wait between stages."""
         read = {entry for stage in self.stages for entry in stage.reads}
-        return sorted(entry for entry in read if self.graph.nodes[entry[0]]["op"] != "null")
+        return sorted(entry for entry in read if self.graph.nodes[entry[0]].op != "null")
 
     @functools.cached_property
     def draws(self) -> bool:
@@ -124,8 +124,8 @@ class Program:
             arrays = *computed, *stage.reads, *stage.pulled, *stage.learns
             sizes = list(map(graph.bytes_of, arrays))
             for number, index in computed:
-                if graph.nodes[number]["op"] == "RNN" and not index:  # Its gates, in each layer.
-                    layers = attribute(graph.nodes[number], "num_layers")
+                if graph.nodes[number].op == "RNN" and not index:  # Its gates, in each layer.
+                    layers = graph.nodes[number].get("num_layers")
                     sizes.append(graph.bytes_of((number, 0)) * 6 * layers)
             self._sizes[stage] = sorted(sizes, reverse=True)
         return self._sizes[stage]
@@ -134,7 +134,7 @@ class Program:
         """Whether a loss needs all the rows at once, so that none can be left out of it."""
         outputs, trace = {entry[0] for entry in self.graph.network.outputs}, self.trace
         joined = {entry[0] for entry, value in trace.values.items() if not value.rows}
-        losses = {n for n in trace.whole if self.graph.nodes[n]["op"] in LOSSES}
+        losses = {n for n in trace.whole if self.graph.nodes[n].op in LOSSES}
         return not (trace.whole & self.learning).isdisjoint(outputs | joined | losses)
 
     def repeats(self, stage: Stage) -> bool:
@@ -145,7 +145,7 @@ class Program:
     def _sources(self, number: int) -> Iterable[tuple[Entry, int]]:
         """A node's inputs other than constants, each with the positions that must lie between."""
         trace = self.trace
-        for entry in inputs_of(self.graph.nodes[number]):
+        for entry in self.graph.nodes[number].inputs:
             if entry[0] in trace.constant:
                 continue
             summed = trace.values[entry].kind in (SUM, MEAN) and number not in trace.linear
@@ -179,8 +179,8 @@ class Program:
     def _is_read(self, entry: Entry, position: int) -> bool:
         """Whether the stage at ``position`` is given an array, and doesn't compute it."""
         node = self.graph.nodes[entry[0]]
-        if node["op"] == "null":
-            return node["name"] not in self.graph.weights
+        if node.op == "null":
+            return node.name not in self.graph.weights
         return entry in self._kept and self._home[entry[0]] != position
 
     def _choose_kept(self) -> set[Entry]:
@@ -204,15 +204,15 @@ class Program:
     def _is_plain(self, entry: Entry) -> bool:
         """Whether an array can be computed again in another stage, with no other effect."""
         number, trace, node = entry[0], self.trace, self.graph.nodes[entry[0]]
-        moves_state = takes_statistics(node) and number not in self.totals
-        special = node["op"] == "null" or number in trace.whole or number in trace.losses
-        return bool(trace.values[entry].rows) and not (special or moves_state or draws(node))
+        moves_state = node.takes_statistics and number not in self.totals
+        special = node.op == "null" or number in trace.whole or number in trace.losses
+        return bool(trace.values[entry].rows) and not (special or moves_state or node.draws)
 
     def _recipe(self, target: Entry, crossing: set[Entry]) -> set[Entry]:
         """The arrays that give ``target`` through at most one costly operator."""
         sources, seen, queue, spent = set(), {target}, [target], False
         for entry in queue:
-            costly = self.graph.nodes[entry[0]]["op"] in _COSTLY
+            costly = self.graph.nodes[entry[0]].op in _COSTLY
             if entry != target and (
                 entry in crossing or not self._is_plain(entry) or (costly and spent)
             ):
@@ -228,9 +228,9 @@ class Program:
         writes = collections.defaultdict(list)
         gathers: dict[int, dict[int, Entry]] = collections.defaultdict(dict)
         for number, entry in self.totals.items():
-            given = nodes[entry[0]]["op"] == "null" or entry[0] in trace.whole
+            given = nodes[entry[0]].op == "null" or entry[0] in trace.whole
             gathers[home[number] - 2 if given else home[entry[0]]][number] = entry
-        kept = [entry for entry in sorted(self._kept) if nodes[entry[0]]["op"] != "null"]
+        kept = [entry for entry in sorted(self._kept) if nodes[entry[0]].op != "null"]
         for entry in dict.fromkeys([*self.graph.network.outputs, *kept]):
             writes[home[entry[0]]].append(entry)
 
@@ -243,10 +243,10 @@ class Program:
                     reads.add(entry)
                 elif entry[0] not in own:
                     own.add(entry[0])
-                    queue += inputs_of(nodes[entry[0]])
+                    queue += nodes[entry[0]].inputs
             whole = position % 2 == 1
             stage = Stage(whole, whole or once, sorted(own), sorted(reads), writes[position])
-            stage.gathers, stage.draws = gathers[position], any(draws(nodes[n]) for n in own)
+            stage.gathers, stage.draws = gathers[position], any(nodes[n].draws for n in own)
             stages.append(stage)
         return stages
 
@@ -256,17 +256,17 @@ class Program:
         wanted = set(self.graph.network.outputs)
         for stage in reversed(self.stages):
             stage.pulled = [e for e in stage.writes if e in wanted and self._takes_gradient(e)]
-            pulled_by_norms = [e for n, e in stage.gathers.items() if takes_statistics(nodes[n])]
+            pulled_by_norms = [e for n, e in stage.gathers.items() if nodes[n].takes_statistics]
             reached = {*stage.pulled, *filter(self._takes_gradient, pulled_by_norms)}
             reached_nodes = {entry[0] for entry in reached}
             for number in reversed(stage.nodes):
                 # An unknown operator may be a loss.
-                op = nodes[number]["op"]
+                op = nodes[number].op
                 is_loss = op in LOSSES or (op not in TABLE and op != "null")
                 if number in self.learning and (is_loss or number in reached_nodes):
                     stage.backward.add(number)
-                    reached.update(inputs_of(nodes[number]))
-                    reached_nodes.update(entry[0] for entry in inputs_of(nodes[number]))
+                    reached.update(nodes[number].inputs)
+                    reached_nodes.update(entry[0] for entry in nodes[number].inputs)
             stage.learns = [
                 entry
                 for entry in stage.reads
@@ -276,7 +276,7 @@ class Program:
             wanted.update(stage.learns)
 
     def _takes_gradient(self, entry: Entry) -> bool:
-        own_gradient = self.graph.nodes[entry[0]]["op"] in LOSSES
+        own_gradient = self.graph.nodes[entry[0]].op in LOSSES
         floats = self.graph.types[entry].kind == "f"
         return entry[0] in self.learning and floats and not own_gradient
 
@@ -285,8 +285,8 @@ def _learning(graph: Graph, requests: Mapping[str, str]) -> set[int]:
     """The nodes whose gradient would reach something that asks for one."""
     found: set[int] = set()
     for number, node in enumerate(graph.nodes):
-        asks = node["op"] == "null" and node["name"] in requests
-        passes = node["op"] not in NO_GRADIENT and any(e[0] in found for e in node["inputs"])
+        asks = node.op == "null" and node.name in requests
+        passes = node.op not in NO_GRADIENT and any(e[0] in found for e in node.inputs)
         if asks or passes:
             found.add(number)
     return found

@@ -14,7 +14,7 @@ from mxnet.ndarray import NDArray
 
 from .binding import Binding, Run
 from .layout import Slice, in_turn
-from .network import Entry, inputs_of, takes_statistics, uses_cudnn
+from .network import Entry
 from .rows import Held, filled, take
 from .rules import ROWS, SUM, WHOLE, Rows
 from .stages import Stage
@@ -279,7 +279,7 @@ class Step:
                 held = self._outputs.setdefault(entry, Held(self._rows_of(entry)))
                 self._write(held, entry, stage, rows, array, lent=False)
         for number in stage.gathers if is_new else ():
-            kind = Statistics if takes_statistics(self._nodes[number]) else Count
+            kind = Statistics if self._nodes[number].takes_statistics else Count
             if number not in self._totals:
                 self._totals[number] = kind(self.layout, number, self.binding.arrays)
             self._totals[number].gather(rows, [next(outputs) for _ in range(kind.TERMS)])
@@ -348,17 +348,17 @@ class Step:
             return []
         norms = [self._nodes[n] for n in stage.nodes if n not in self._program.totals]
         return [
-            replica.weights[self._nodes[entry[0]]["name"]]
+            replica.weights[name]
             for replica in self.binding.replicas[: len(self.layout.shares)]
             for norm in norms
-            if takes_statistics(norm) and uses_cudnn(norm, replica.ctx)
-            for entry in inputs_of(norm)[3:]
+            if norm.takes_statistics and norm.uses_cudnn(replica.ctx)
+            for name in self.binding.graph.network.names_read(norm)[3:]
         ]
 
     def _spread_states(self) -> None:
         """Give all devices the auxiliary states of the whole stages, which ran on the first."""
         first, *others = self.binding.replicas
-        used = {self._nodes[n]["name"] for each in self._stages if each.whole for n in each.nodes}
+        used = {self._nodes[n].name for each in self._stages if each.whole for n in each.nodes}
         for name in used.intersection(self.binding.graph.network.auxiliary):
             for other in others:
                 after_queued_passes(first.weights[name]).copyto(other.weights[name])

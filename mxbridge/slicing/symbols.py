@@ -11,18 +11,8 @@ import numpy as np
 from . import totals
 from .layout import Layout
 from .mkldnn import with_plain_layouts
-from .network import (
-    Entry,
-    Node,
-    Shape,
-    attribute,
-    draws,
-    inputs_of,
-    takes_statistics,
-    variable,
-    with_attributes,
-)
-from .operators import COUNTED, FILLERS, SYNCHRONIZED
+from .network import SYNCHRONIZED, Entry, Node, Shape
+from .operators import COUNTED, FILLERS
 from .recompute import mark
 from .rules import MEAN, SUM
 from .stages import Stage
@@ -69,7 +59,7 @@ class StageSymbol:
 
     def name_of(self, entry: Entry) -> str:
         node = self._graph.nodes[entry[0]]
-        return str(node["name"]) if node["op"] == "null" else f"kept{entry[0]}_{entry[1]}"
+        return str(node.name) if node.op == "null" else f"kept{entry[0]}_{entry[1]}"
 
     def shape_of(self, entry: Entry) -> Shape:
         return self._layout.shape_of(entry, self._rows, self._span)
@@ -81,7 +71,7 @@ class StageSymbol:
             return network.symbol
         for number, node in enumerate(network.nodes):
             node = edits.get(number, node)
-            inputs = [(self._made[source, 0][0], index) for source, index in inputs_of(node)]
+            inputs = [(self._made[source, 0][0], index) for source, index in node.inputs]
             self._made[number, 0] = self._mended(number, node, inputs)
         outputs = [(self._made[source, 0][0], index) for source, index in network.outputs]
         return network.symbol_of(self._nodes, outputs)
@@ -116,35 +106,35 @@ class StageSymbol:
 
     def _mended(self, number: int, node: Node, inputs: list[Entry]) -> Entry:
         """Add a node, with the changes that it needs in slices and out of them."""
-        layout, op = self._layout, node["op"]
-        if layout.alone and draws(node):
+        layout, op = self._layout, node.op
+        if layout.alone and node.draws:
             node = _without_draws(node)
         # A slope that the operator made for itself is a variable with the operator's attributes.
-        is_prelu = op == "LeakyReLU" and attribute(node, "act_type") == "prelu"
+        is_prelu = op == "LeakyReLU" and node.get("act_type") == "prelu"
         if is_prelu and number in self._stage.backward:
             return self._prelu(node, *inputs)
         if op in _HONOURING and layout.workspace:
             # cuDNN's algorithms, and so their needs, change with the rows in ways no trial shows.
-            modes, mode = _HONOURING[op], attribute(node, "cudnn_tune")
-            most = min(layout.workspace >> 20, attribute(node, "workspace", math.inf))
+            modes, mode = _HONOURING[op], node.get("cudnn_tune")
+            most = min(layout.workspace >> 20, node.get("workspace", math.inf))
             mode = mode if mode in modes else modes[0]
-            node = with_attributes(node, cudnn_tune=mode, workspace=most)
+            node = node.with_attributes(cudnn_tune=mode, workspace=most)
         elif op == SYNCHRONIZED and layout.alone:
-            node = with_attributes(node, ndev=1, key=f"{attribute(node, 'key')} alone")
+            node = node.with_attributes(ndev=1, key=f"{node.get('key')} alone")
         return self._add(node, *inputs)
 
     def _copy(self, number: int, node: Node) -> None:
         """Add one of the graph's nodes, in the form that is exact for a slice."""
-        trace, op = self._program.trace, node["op"]
+        trace, op = self._program.trace, node.op
         if op == "null":
-            self._made[number, 0] = self._variable(node["name"], node)
+            self._made[number, 0] = self._variable(node.name, node)
             return
-        inputs = [self._source(entry, number in trace.linear) for entry in inputs_of(node)]
+        inputs = [self._source(entry, number in trace.linear) for entry in node.inputs]
         if op in FILLERS:  # What MXNet would infer its shape from may be in another stage.
-            node = with_attributes(node, shape=self.shape_of((number, 0)))
+            node = node.with_attributes(shape=self.shape_of((number, 0)))
         elif op == "Dropout" and not self._stage.keeps:
-            node = with_attributes(node, cudnn_off=True)  # No seed reaches cuDNN's generator.
-        if number in self._program.totals and takes_statistics(node):
+            node = node.with_attributes(cudnn_off=True)  # No seed reaches cuDNN's generator.
+        if number in self._program.totals and node.takes_statistics:
             made = self._normalized(node, inputs[0], number, "gamma", "beta")
         elif number in trace.losses and number in self._stage.backward:
             made = self._loss(number, node, inputs, trace.losses[number])
@@ -167,36 +157,36 @@ class StageSymbol:
         return self._add(fixed, data, *map(self._variable, names))
 
     def _batch_norm(self, norm: Node, **attributes: Any) -> Node:
-        own = {"eps": totals.epsilon(norm), "axis": attribute(norm, "axis", 1), **attributes}
-        return with_attributes({"op": "BatchNorm", "name": norm["name"]}, **own)
+        own = {"eps": totals.epsilon(norm), "axis": norm.get("axis", 1), **attributes}
+        return norm.as_op("BatchNorm", **own)
 
     def _terms(self, number: int, data: Entry) -> list[Entry]:
         """A slice's part of the sum that a later node needs."""
         node = self._graph.nodes[number]
         data = self._op("BlockGrad", data) if self.backward else data
-        if takes_statistics(node):
+        if node.takes_statistics:
             # Like stock's, this BatchNorm may reset a fixed gamma. Its other arrays are unused.
-            gamma = self._graph.nodes[node["inputs"][1][0]]["name"]
+            gamma = self._graph.network.names_read(node)[1]
             spare = [totals.name_of(number, each) for each in ("beta", "spare1", "spare2")]
-            fixed = attribute(node, "fix_gamma", True)
+            fixed = node.get("fix_gamma", True)
             norm = self._batch_norm(node, output_mean_var=True, fix_gamma=fixed, cudnn_off=True)
-            norm["name"] += "_of_slice"
+            norm = norm._replace(name=f"{norm.name}_of_slice")
             made = self._add(norm, data, *map(self._variable, [gamma, *spare]))[0]
             return [self._op("BlockGrad", (made, index)) for index in (1, 2)]
-        if node["op"] == "MakeLoss":
-            valid = self._op("_greater_scalar", data, scalar=attribute(node, "valid_thresh", 0))
+        if node.op == "MakeLoss":
+            valid = self._op("_greater_scalar", data, scalar=node.get("valid_thresh", 0))
         else:
-            ignored = attribute(node, "ignore_label", -1)
+            ignored = node.get("ignore_label", -1)
             valid = self._op("_not_equal_scalar", data, scalar=ignored)
         return [self._op("BlockGrad", self._op("sum", self._op("Cast", valid, dtype="float32")))]
 
     def _loss(self, number: int, node: Node, inputs: list[Entry], kind: str) -> Entry:
         """The loss's output. Its gradient becomes that of the whole scope's loss."""
-        by_hand, weight = node["op"] in ("MakeLoss", "make_loss"), self._rows / self._scope
-        scale, shape = attribute(node, "grad_scale", 1), self.shape_of((number, 0))
+        by_hand, weight = node.op in ("MakeLoss", "make_loss"), self._rows / self._scope
+        scale, shape = node.get("grad_scale", 1), self.shape_of((number, 0))
         has_rows = self._program.trace.values[number, 0].rows
         if kind == COUNTED:
-            node = with_attributes(node, normalization="null", grad_scale=1)
+            node = node.with_attributes(normalization="null", grad_scale=1)
             factor = self._variable(totals.name_of(number, "scale"))
             # On a CPU, the backward pass of broadcast_mul takes longer than all the softmax's work.
             factor = self._op("broadcast_to", factor, shape=shape)
@@ -208,29 +198,29 @@ class StageSymbol:
             # the scores, and its gradient is as many times larger.
             scaled = self._op("_contrib_gradientmultiplier", scaled, scalar=1 / totals.TINY)
             inputs[0] = self._op("elemwise_add", self._op("BlockGrad", inputs[0]), scaled)
-        elif kind == MEAN and has_rows and attribute(node, "normalization") == "batch":
-            over = shape[:-1] if by_hand or attribute(node, "preserve_shape") else shape[:1]
+        elif kind == MEAN and has_rows and node.get("normalization") == "batch":
+            over = shape[:-1] if by_hand or node.get("preserve_shape") else shape[:1]
             divisor = np.float32(math.prod(over) / weight)
-            node = with_attributes(
-                node, normalization="null", grad_scale=np.float32(scale) / divisor
+            node = node.with_attributes(
+                normalization="null", grad_scale=np.float32(scale) / divisor
             )
         elif kind == MEAN and by_hand:
             self._losses.append(self._add(node, self._op("_mul_scalar", inputs[0], scalar=weight)))
             return self._op("BlockGrad", inputs[0])
         elif kind == MEAN:
-            node = with_attributes(node, grad_scale=scale * weight)
+            node = node.with_attributes(grad_scale=scale * weight)
         made = self._add(node, *inputs)
         self._losses.append(self._op("BlockGrad", made))
         return made
 
     def _prelu(self, node: Node, data: Entry, slope: Entry) -> Entry:
         """In an executor, MXNet's own overwrites the gradient that the slope has yet to read."""
-        axes = len(self._graph.shapes[inputs_of(node)[0]])
+        axes = len(self._graph.shapes[node.inputs[0]])
         slope = self._op("Reshape", slope, shape=(1, -1, *[1] * (axes - 2))[-axes:])
         # Only this array is kept for the backward pass. A zero counts as negative, as in stock.
         below = self._op("relu", self._op("_rminus_scalar", data, scalar=1e-30))
         lift = self._op("broadcast_mul", below, self._op("_rminus_scalar", slope, scalar=1))
-        return self._add({"op": "elemwise_add", "name": node["name"]}, data, lift)
+        return self._add(node.as_op("elemwise_add"), data, lift)
 
     def _take_gradients(self) -> None:
         stage, pulls = self._stage, {}
@@ -239,9 +229,9 @@ class StageSymbol:
             pulls[entry] = self._variable(gradient_name(entry))
         for number, entry in stage.gathers.items():
             norm = self._graph.nodes[number]
-            if takes_statistics(norm) and entry[0] in stage.backward:
+            if norm.takes_statistics and entry[0] in stage.backward:
                 data = self._op("BlockGrad", self._source(entry))
-                named = {**norm, "name": norm["name"] + "_gradient"}
+                named = norm._replace(name=f"{norm.name}_gradient")
                 pull = self._op(
                     "BlockGrad", self._normalized(named, data, number, "slope", "offset")
                 )
@@ -254,31 +244,31 @@ class StageSymbol:
 
     def _variable(self, name: str, like: Node | None = None) -> Entry:
         if name not in self._variables:
-            attrs = like.get("attrs", {}) if like and like["op"] == "null" else {}
+            attrs = like.attrs if like and like.op == "null" else {}
             # A declared shape may be that of the whole batch.
             attrs = {key: text for key, text in attrs.items() if key != "__shape__"}
-            self._variables[name] = self._add({**variable(name), "attrs": attrs})
+            self._variables[name] = self._add(Node("null", name, (), attrs))
         return self._variables[name]
 
     def _op(self, op: str, *inputs: Entry, **attributes: Any) -> Entry:
-        node = {"op": op, "name": f"stage{op}{len(self._nodes)}"}
-        return self._add(with_attributes(node, **attributes), *inputs)
+        node = Node(op, f"stage{op}{len(self._nodes)}")
+        return self._add(node.with_attributes(**attributes), *inputs)
 
     def _add(self, node: Node, *inputs: Entry) -> Entry:
-        self._nodes.append({**node, "inputs": [[*entry, 0] for entry in inputs]})
+        self._nodes.append(node._replace(inputs=inputs))
         return len(self._nodes) - 1, 0
 
 
 def _without_draws(node: Node) -> Node:
     """For a trial: the same arrays, from an operator that leaves the random generators alone."""
-    op = node["op"]
+    op = node.op
     if op in ("Dropout", "RNN"):
-        return with_attributes(node, p=0)
+        return node.with_attributes(p=0)
     if op == "LeakyReLU":
-        return with_attributes(node, act_type="leaky")
+        return node.with_attributes(act_type="leaky")
     if op.endswith("_like"):
-        return {**node, "op": "zeros_like", "attrs": {}}
-    if op.startswith("_random_") and not node["inputs"]:
-        dtype, shape = attribute(node, "dtype") or "float32", attribute(node, "shape", ())
-        return with_attributes({**node, "op": "_zeros", "attrs": {}}, dtype=dtype, shape=shape)
+        return node.as_op("zeros_like")
+    if op.startswith("_random_") and not node.inputs:
+        dtype, shape = node.get("dtype") or "float32", node.get("shape", ())
+        return node.as_op("_zeros", dtype=dtype, shape=shape)
     return node

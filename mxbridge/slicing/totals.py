@@ -16,15 +16,7 @@ from mxnet.ndarray import NDArray
 
 from .graph import Graph, numbers_per_row
 from .layout import Layout, Slice
-from .network import (
-    Node,
-    Shape,
-    attribute,
-    inputs_of,
-    is_synchronized,
-    takes_statistics,
-    uses_cudnn,
-)
+from .network import Node, Shape
 
 #: Adds up a number over all the workers of a distributed job.
 AddUp = Callable[[float], float]
@@ -43,8 +35,8 @@ def name_of(number: int, array: str) -> str:
 def arrays_of(graph: Graph, number: int) -> dict[str, tuple[Shape, np.dtype]]:
     """The shape and type of each of those variables."""
     node = graph.nodes[number]
-    if takes_statistics(node):
-        beta = inputs_of(node)[2]
+    if node.takes_statistics:
+        beta = node.inputs[2]
         return {
             name_of(number, each): (graph.shapes[beta], graph.types[beta]) for each in NORM_ARRAYS
         }
@@ -53,8 +45,8 @@ def arrays_of(graph: Graph, number: int) -> dict[str, tuple[Shape, np.dtype]]:
 
 
 def epsilon(norm: Node) -> float:
-    given = attribute(norm, "eps", float(np.float32(1e-3)))
-    return given if norm["op"] == "BatchNorm" else float(np.float32(given))
+    given = norm.get("eps", float(np.float32(1e-3)))
+    return given if norm.op == "BatchNorm" else float(np.float32(given))
 
 
 class Total:
@@ -106,11 +98,11 @@ class Count(Total):
 
     def _scale(self, count: float) -> float:
         """Rounded as the operator rounds it, so that even float64 gradients are stock's."""
-        node, scale = self._node, np.float32(attribute(self._node, "grad_scale", 1))
-        if node["op"] == "MakeLoss":
+        node, scale = self._node, np.float32(self._node.get("grad_scale", 1))
+        if node.op == "MakeLoss":
             return float(scale) / count
         # As a sum, a softmax over maps divides by their size.
-        maps = self._graph.shapes[self._number, 0][2:] if attribute(node, "multi_output") else ()
+        maps = self._graph.shapes[self._number, 0][2:] if node.get("multi_output") else ()
         per_map = float(np.float32(1) / np.float32(math.prod(maps)))
         return float(scale / np.float32(count)) / per_map * TINY
 
@@ -127,11 +119,11 @@ class Statistics(Total):
         self, layout: Layout, number: int, arrays: Sequence[Mapping[str, NDArray]]
     ) -> None:
         super().__init__(layout, number, arrays)
-        self._names = [self._graph.nodes[entry[0]]["name"] for entry in inputs_of(self._node)[1:]]
-        self._fixed = attribute(self._node, "fix_gamma", True)
+        self._names = self._graph.network.names_read(self._node)[1:]
+        self._fixed = self._node.get("fix_gamma", True)
         devices = [share.device for share in layout.shares]
         #: The devices that share their statistics. Each weighs the same, as in SyncBatchNorm.
-        self._groups = [devices] if is_synchronized(self._node) else [[each] for each in devices]
+        self._groups = [devices] if self._node.is_synchronized else [[each] for each in devices]
         self._counts: dict[int, int] = {}
 
     def settle(self, add_up: AddUp) -> None:
@@ -172,10 +164,10 @@ class Statistics(Total):
 
     def move(self, in_forward: bool) -> None:
         """Move the moving statistics, on the devices where stock does so in this pass."""
-        momentum = float(np.float32(attribute(self._node, "momentum", 0.9)))
+        momentum = float(np.float32(self._node.get("momentum", 0.9)))
         for device, count in self._counts.items():
             moving = [self._arrays[device][name] for name in self._names[2:]]
-            cudnn = uses_cudnn(self._node, moving[0].context)
+            cudnn = self._node.uses_cudnn(moving[0].context)
             if cudnn == in_forward:
                 unbiased = count / max(count - 1, 1) if cudnn else 1
                 found = self._found[device, "mean"], self._found[device, "variance"] * unbiased

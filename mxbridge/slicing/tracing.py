@@ -7,16 +7,7 @@ from typing import NamedTuple
 
 from ..batch.arrays import with_length
 from .graph import Graph, Shapes
-from .network import (
-    Entry,
-    Node,
-    Shape,
-    attribute,
-    draws,
-    inputs_of,
-    takes_statistics,
-    with_attributes,
-)
+from .network import Entry, Node, Shape
 from .operators import ADDING, FILLERS, LOSSES, SCALING, SHIFTING, TABLE
 from .rules import CONSTANT, MEAN, ROWS, SUM, WHOLE, Answer, Call, Rows
 
@@ -78,16 +69,13 @@ class Trace:
             node, value = self.graph.nodes[number], self.values[number, 0]
             assert value.rows is not None
             shape = value.shape_for(rows)
-            if node["op"] == "slice":
-                end = with_length(
-                    tuple(attribute(node, "end")), value.rows.axis, shape[value.rows.axis]
-                )
-                edits[number] = with_attributes(node, end=end)
-            elif "eshape" in node["op"]:
-                plain = {**node, "op": "Reshape", "attrs": {}, "inputs": node["inputs"][:1]}
-                edits[number] = with_attributes(plain, shape=shape)
+            if node.op == "slice":
+                end = with_length(tuple(node.get("end")), value.rows.axis, shape[value.rows.axis])
+                edits[number] = node.with_attributes(end=end)
+            elif "eshape" in node.op:
+                edits[number] = node._replace(inputs=node.inputs[:1]).as_op("Reshape", shape=shape)
             else:
-                edits[number] = with_attributes(node, shape=shape)
+                edits[number] = node.with_attributes(shape=shape)
         return edits
 
     def shapes_for(self, rows: int) -> Shapes | None:
@@ -102,7 +90,7 @@ class Trace:
 
     def _call(self, entry: Entry) -> Call:
         node, shape = self.graph.nodes[entry[0]], self.graph.shapes[entry]
-        sources = [self.values[source] for source in inputs_of(node)]
+        sources = [self.values[source] for source in node.inputs]
         wider = self._wider[entry] if self._wider else shape
         axes = [axis for axis, pair in enumerate(zip(shape, wider)) if pair[0] != pair[1]]
         growing = axes[0] if len(axes) == 1 and len(shape) == len(wider) else None
@@ -121,58 +109,55 @@ class Trace:
         values = [value for value in found if value]
         if number in self.whole:
             self.linear.discard(number)
-        elif node["op"] in LOSSES and values[0].rows:
-            self.losses[number] = LOSSES[node["op"]](calls[0], values[0].rows)
-        elif node["op"] in LOSSES:
+        elif node.op in LOSSES and values[0].rows:
+            self.losses[number] = LOSSES[node.op](calls[0], values[0].rows)
+        elif node.op in LOSSES:
             # A penalty on the weights counts once, however many slices there are.
             self.losses[number] = SUM if values[0].kind == SUM else MEAN
-        elif values[0].kind == CONSTANT and {e[0] for e in inputs_of(node)} <= self.constant:
+        elif values[0].kind == CONSTANT and {e[0] for e in node.inputs} <= self.constant:
             self.constant.add(number)
-        elif values[0].rows and (sized or node["op"] in FILLERS):
+        elif values[0].rows and (sized or node.op in FILLERS):
             self._sized.append(number)
         self.values.update(((number, call.index), value) for call, value in zip(calls, values))
 
     def _answer(self, number: int, call: Call) -> Answer:
-        node, op = call.node, call.node["op"]
-        kinds = [self.values[source].kind for source in inputs_of(node)]
+        node, op = call.node, call.node.op
+        kinds = [self.values[source].kind for source in node.inputs]
         if not kinds:
             return self._of_source(call)
-        if takes_statistics(node) and not self._has_own_weights(node):
+        weights = self.graph.network.names_read(node)[1:]
+        if node.takes_statistics and not self.graph.weights.keys() >= set(weights):
             return None
         counts = op in LOSSES and call.get("normalization") == "valid"
         if counts and (not any(call.rows) or self.graph.types[number, 0].itemsize < 4):
             return None
         if any(call.rows):
             # cuDNN keeps the generator of a fused RNN's dropout to itself.
-            known = op in TABLE and not (self._twice and op == "RNN" and draws(node))
+            known = op in TABLE and not (self._twice and op == "RNN" and node.draws)
             return TABLE[op](call) if known and call.output else None
         if set(kinds) == {CONSTANT}:
-            return None if op in _ONCE or draws(node) or takes_statistics(node) else CONSTANT
+            return None if op in _ONCE or node.draws or node.takes_statistics else CONSTANT
         self.linear.add(number)
         return _of_terms(call, kinds)
 
     def _of_source(self, call: Call) -> Answer:
         node, graph = call.node, self.graph
-        if node["op"] == "null" and node["name"] in graph.weights:
+        if node.op == "null" and node.name in graph.weights:
             return CONSTANT
-        if node["op"] == "null" and node["name"] in graph.axes:
-            declared = graph.axes[node["name"]]
+        if node.op == "null" and node.name in graph.axes:
+            declared = graph.axes[node.name]
             return Rows(declared) if declared >= 0 else CONSTANT
         # A state, a label or an RNN's first state, with the batch size inferred or written in.
         sized = [axis for axis, length in enumerate(call.output) if length == call.size]
         axis = call.growing if self._wider else next(iter(sized), None)
-        if axis in sized and (node["op"] == "null" or node["op"] in FILLERS):
+        if axis in sized and (node.op == "null" or node.op in FILLERS):
             return Rows(axis or 0)
-        return None if node["op"] in _ONCE or draws(node) else CONSTANT
-
-    def _has_own_weights(self, norm: Node) -> bool:
-        sources = [self.graph.nodes[entry[0]] for entry in inputs_of(norm)[1:]]
-        return all(each["op"] == "null" and each["name"] in self.graph.weights for each in sources)
+        return None if node.op in _ONCE or node.draws else CONSTANT
 
     def _of_whole(self, call: Call) -> Rows | None:
         shape, size, axis = call.output, call.size, call.growing
         divides = bool(shape) and shape[0] % size == 0 and any(call.rows)
-        if axis is None and divides and call.node["op"] == "Custom" and shape[0] >= 2 * size:
+        if axis is None and divides and call.node.op == "Custom" and shape[0] >= 2 * size:
             # Such as a fixed number of regions, sampled from all the images.
             self._wider, self.rigid = None, True
         if axis is None and divides and not self._wider:
@@ -206,7 +191,7 @@ def trace_of(graph: Graph, twice: bool = False) -> Trace:
 
 def _of_terms(call: Call, kinds: list[str]) -> Answer:
     """Whether an operator on sums or means over the rows gives a sum or a mean again."""
-    op = call.node["op"]
+    op = call.node.op
     if op in ADDING or op in SHIFTING:
         # A constant term comes out once from a mean of slices, but many times from their sum.
         terms = {MEAN if kind == CONSTANT else kind for kind in kinds}

@@ -22,7 +22,7 @@ from ..slicing import gpu
 from ..slicing.binding import Replica
 from ..slicing.graph import as_descs, batch_axis, count_rows, numbers_per_row, with_rows
 from ..slicing.layout import Form, Slice, ranges
-from ..slicing.network import Network, inputs_of, takes_statistics
+from ..slicing.network import Network
 from ..slicing.rows import Held, filled, join, take
 from ..slicing.rules import SUM, Rows
 from ..slicing.step import Parts, Snapshot, Step, after_queued_passes
@@ -294,10 +294,9 @@ class SlicedGroup(DataParallelExecutorGroup):
         graph, usual = case.form.graph, self.batch_size / len(self.contexts)
         for share, replica in zip(step.layout.shares, self.replicas):
             small = 2 * share.rows <= usual and (case.pad or share.rows == 1)
-            norms = list(filter(takes_statistics, graph.nodes)) if small else []
+            norms = [node for node in graph.nodes if small and node.takes_statistics]
             norms = [each for each in norms if case.pad or numbers_per_row(graph, each) == 1]
-            names = [graph.nodes[e[0]]["name"] for each in norms for e in inputs_of(each)[3:]]
-            if names:
+            if names := [name for each in norms for name in graph.network.names_read(each)[3:]]:
                 yield Snapshot(replica.weights[n] for n in names), (share.rows - 1) / (usual - 1)
 
     def backward(self, out_grads: Any = None) -> None:
@@ -408,8 +407,8 @@ class SlicedGroup(DataParallelExecutorGroup):
     def _is_read_backward(self, index: int) -> bool:
         network = self.planner.network
         entry = network.outputs[index]
-        is_input = any(entry in inputs_of(node) for node in network.nodes)
-        return is_input or network.nodes[entry[0]]["op"] not in _FORGETFUL
+        is_input = any(entry in node.inputs for node in network.nodes)
+        return is_input or network.nodes[entry[0]].op not in _FORGETFUL
 
     def output(self, index: int, filler: int = 0) -> Output:
         """The last batch's real rows and ``filler`` repeats. The parts are those that stock has."""

@@ -33,7 +33,6 @@ from ..memory.planner import LOG, Options
 from ..memory.updates import Weight
 from ..slicing import gpu
 from ..slicing.gradients import Gradients
-from ..slicing.network import draws, is_synchronized
 from .traced import (
     TRACING,
     GluonModel,
@@ -292,7 +291,7 @@ class StagedCall(autograd.Function):
         self._step, form = self._prepared.step(), self._prepared.form
         self.slicer, self.order, self._is_spent = slicer, next(_ORDER), False
         self._is_np = mx.is_np_shape()
-        self.is_synchronized = form.is_train and any(map(is_synchronized, form.graph.nodes))
+        self.is_synchronized = form.is_train and any(n.is_synchronized for n in form.graph.nodes)
         #: The trained parameters' own arrays, each with its ``grad_req``.
         pairs = itertools.product(traced.params, model.options.devices)
         self.trained = [(param.data(ctx), param.grad_req) for param, ctx in pairs if param._grad]
@@ -329,7 +328,7 @@ class StagedCall(autograd.Function):
         """Add to the parameters' gradients. Return each of ``inputs`` with its gradient."""
         program = self._step.layout.program
         if self._is_spent and any(stage.keeps for stage in program.stages):
-            if any(map(draws, program.graph.nodes)):
+            if any(node.draws for node in program.graph.nodes):
                 raise ValueError(
                     "This sliced block can't repeat its random draws for a second backward pass. "
                     "Pass all losses to one autograd.backward()."

@@ -28,7 +28,7 @@ from ..memory.updates import Updates
 from ..slicing.binding import Replica
 from ..slicing.graph import count_rows
 from ..slicing.layout import Form, Slice
-from ..slicing.network import Network, inputs_of
+from ..slicing.network import Network
 from ..slicing.rows import Held
 from ..slicing.rules import Rows
 from ..slicing.step import Step
@@ -248,9 +248,7 @@ class GluonModel:
 
     def _planner(self, traced: Traced, requests: dict[str, str]) -> Planner:
         params, account, network = traced.params, self.account, Network(traced.symbol)
-        # An input's third number counts the traces that have used BatchNorm's statistics.
-        nodes = [{**node, "inputs": inputs_of(node)} for node in network.nodes]
-        key, arrays = repr((nodes, network.outputs, requests)), arrays_of(params)
+        key, arrays = repr((network.nodes, network.outputs, requests)), arrays_of(params)
         planner, known = self._planners.pop(key, (None, []))
         if planner is None or not all(map(operator.is_, known, arrays)):
             account.is_allocated = not any(param._deferred_init for param in params)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from mxbridge.slicing import operators
 from mxbridge.slicing.graph import Graph
-from mxbridge.slicing.network import Network, alone
+from mxbridge.slicing.network import Network, Node, alone
 from mxbridge.slicing.rules import CONSTANT, MEAN, ROWS, WHOLE
 from mxbridge.slicing.stages import Program
 from mxbridge.slicing.tracing import Trace
@@ -190,12 +190,12 @@ example("SoftmaxOutput", "abc ab", *({"preserve_shape": True, **each} for each i
 def applied(op, attributes, count):
     """The operator on variables. Python's own functions don't reach all of them."""
     attrs = {name: str(value) for name, value in attributes.items()}
-    return alone({"op": op, "name": "tested", "attrs": attrs}, [f"x{n}" for n in range(count)])
+    return alone(Node(op, "tested", (), attrs), [f"x{n}" for n in range(count)])
 
 
 def indices_of(symbol):
     """The input, if any, for which the operator refuses to give a gradient."""
-    return {"Embedding": "x0", "softmax_cross_entropy": "x1"}.get(Network(symbol).nodes[-1]["op"])
+    return {"Embedding": "x0", "softmax_cross_entropy": "x1"}.get(Network(symbol).nodes[-1].op)
 
 
 def run(symbol, values, head):
@@ -400,4 +400,4 @@ def test_the_usual_networks_need_no_whole_stage(name):
     build, shape = NETWORKS[name]()
     descs = [mx.io.DataDesc("data", (5, *shape))]
     trace = Trace(Graph(Network(build(S.var("data"))), descs, [5], ()))
-    assert not [trace.graph.nodes[number]["op"] for number in trace.whole]
+    assert not [trace.graph.nodes[number].op for number in trace.whole]
