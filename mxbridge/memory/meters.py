@@ -13,7 +13,7 @@ import threading
 import time
 import traceback
 import warnings
-from typing import Any, Callable, Protocol, TypeVar
+from typing import Any, Callable, TypeVar, Union
 
 import mxnet as mx
 
@@ -28,17 +28,6 @@ _MXNET = os.path.dirname(mx.__file__) + os.sep
 _START_SECONDS, _PATIENCE, _TURN = 20, 2, 0.5
 
 
-class Meter(Protocol):
-    def held(self) -> int:
-        """The bytes in use on the device, counted from an arbitrary level."""
-
-    def peak(self) -> int:
-        """The most in use since ``held`` was called."""
-
-    def on_host(self) -> int:
-        """The bytes in use on ``cpu(0)``, where the device is another CPU context."""
-
-
 class Driver:
     """Sees the pool's rounding too. The pool keeps all that was freed, so it shows the peak."""
 
@@ -46,10 +35,12 @@ class Driver:
         self._ctx = ctx
 
     def held(self) -> int:
+        """The bytes in use on the device, counted from an arbitrary level."""
         gpu.empty_pool(self._ctx)
         return -gpu.free_bytes(self._ctx)
 
     def peak(self) -> int:
+        """The most in use since ``held`` was called."""
         mx.nd.waitall()
         return -gpu.free_bytes(self._ctx)
 
@@ -77,6 +68,7 @@ class Profiler:
         return max(size for name, size in self._peaks().items() if name != "cpu/0")
 
     def on_host(self) -> int:
+        """The bytes in use on ``cpu(0)``, which has the temporary space of all CPU contexts."""
         self._peaks()
         return self._peaks()["cpu/0"]
 
@@ -88,6 +80,9 @@ class Profiler:
         report = json.loads(mx.profiler.dumps(reset=True, format="json"))
         devices = report["Memory"]["Device Storage"].items()
         return {name.split()[-1]: round(1000 * entry["Max"]) for name, entry in devices}
+
+
+Meter = Union[Driver, Profiler]
 
 
 def measured(ctx: mx.Context, work: Callable[[Meter, mx.Context], Result]) -> Result:

@@ -83,7 +83,7 @@ class Planner:
         unfed: Sequence[str] = (),
     ) -> None:
         self.network, self.options, self.account = network, options, account
-        self.replicas, self._requests, self._unfed = replicas, requests, unfed
+        self.replicas, self.requests, self._unfed = replicas, requests, unfed
         self.arranger = Arranger(options.loads, options.loss_scope, options.batch_norm, requests)
         self._graphs: dict[Hashable, tuple[Graph, int]] = {}
         #: Each plan, with the version of the accounts at which it was last seen to fit.
@@ -186,7 +186,7 @@ class Planner:
 
     def _declare(self, graph: Graph, share: int) -> None:
         weights = [
-            Weight(name, shape, graph.type_of(name), name in self._requests)
+            Weight(name, shape, graph.type_of(name), name in self.requests)
             for name, shape in graph.weights.items()
         ]
         program = self.arranger.program(graph, self.learns)

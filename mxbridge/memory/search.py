@@ -70,6 +70,8 @@ class Search:
         self.warm_up()
         for way, keep in itertools.product(self._ways(), (True, False)):
             layout = self._lay_out(way)
+            if keep and not self._kept(layout, 0):
+                continue
             self.explore(way, self._most, max(self._rooms(layout, fair, keep)[1]))
             rooms, left = self._rooms(layout, fair, keep)  # Trials leave temporary space behind.
             found = self._sized(way, left) if way.sizes else way

@@ -19,8 +19,8 @@ def allocate(group: Any, graph: Graph, shares: Sequence[int], small: bool) -> li
     """
     # A label that the module wasn't told of is a parameter to stock, in the shape of a share.
     small = small and set(graph.unfed).isdisjoint(group.param_names)
-    replicas = []
-    for device, share in enumerate(shares):
+    replicas, trained = [], group.planner.requests
+    for device, (share, ctx) in enumerate(zip(shares, group.contexts)):
         sizes = [1, 2] if small else [share]
         rows = next(
             (n for n in sizes if not graph.edits_for(n) and graph.shapes_for(n)), graph.rows
@@ -31,10 +31,10 @@ def allocate(group: Any, graph: Graph, shares: Sequence[int], small: bool) -> li
             executor = group._bind_ith_exec(device, data, [d for d in descs if d not in data], None)
         group.shared_data_arrays[device].clear()
         weights = {**{n: executor.arg_dict[n] for n in group.param_names}, **executor.aux_dict}
-        gradients = {name: executor.grad_dict[name] for name in _trained(group)}
+        gradients = {name: executor.grad_dict[name] for name in weights if name in trained}
         places = {name: executor.arg_dict[name].context for name in group.state_names}
-        states = {name: new_state(graph, name, share, ctx) for name, ctx in places.items()}
-        replicas.append(_replica(group, device, weights, gradients, states))
+        states = {name: new_state(graph, name, share, places[name]) for name in places}
+        replicas.append(Replica(ctx, weights, gradients, states, group.group2ctxs[device]))
     return replicas
 
 
@@ -50,17 +50,15 @@ def borrow(group: Any, graph: Graph, shares: Sequence[int], other: Any) -> list[
             )
     theirs = zip(other.param_names, other.grad_arrays or ())
     gradients = {name: copies for name, copies in theirs if copies[0] is not None}
-    replicas = []
+    replicas, trained = [], [name for name in group.param_names if name in group.planner.requests]
     for device, (share, ctx) in enumerate(zip(shares, group.contexts)):
         own = {name: weights[name][device] for name in group.param_names + group.aux_names}
-        sums = {
-            n: gradients[n][device] if n in gradients else like(own[n]) for n in _trained(group)
-        }
+        sums = {n: gradients[n][device] if n in gradients else like(own[n]) for n in trained}
         states = {name: new_state(graph, name, share, ctx) for name in group.state_names}
         for name, copies in zip(other.state_names, other.state_arrays):
             if name in states and copies[device].shape == states[name].shape:
                 states[name] = copies[device]
-        replicas.append(_replica(group, device, own, sums, states))
+        replicas.append(Replica(ctx, own, sums, states, group.group2ctxs[device]))
     return replicas
 
 
@@ -68,11 +66,3 @@ def new_state(graph: Graph, name: str, rows: int, ctx: mx.Context) -> NDArray:
     entry = graph.network.variables[name], 0
     shapes = (not graph.fixed and graph.shapes_for(rows)) or graph.shapes
     return mx.nd.zeros(shapes[entry], ctx, graph.types[entry])
-
-
-def _trained(group: Any) -> list[str]:
-    return [name for name in group.param_names if group.grad_req[name] != "null"]
-
-
-def _replica(group: Any, device: int, weights: Any, gradients: Any, states: Any) -> Replica:
-    return Replica(group.contexts[device], weights, gradients, states, group.group2ctxs[device])

@@ -158,7 +158,8 @@ class SlicedGroup(DataParallelExecutorGroup):
         self.state_arrays = [[each.states[name] for each in replicas] for name in self.state_names]
         gradients = [[each.gradients.get(name) for each in replicas] for name in self.param_names]
         self.grad_arrays = gradients if self.for_training else None
-        self.has_sparse_weights = any(each[0].stype != "default" for each in self.param_arrays)
+        weights = zip(self.param_names, self.param_arrays)
+        self.sparse_weights = {name: own for name, own in weights if own[0].stype == "row_sparse"}
 
     def _forget_batch(self) -> None:
         self._case = self._step = None

@@ -42,15 +42,8 @@ class SlicedLoops(Loops):
         names = "micro_batch", "memory_limit", "loss_scope", "recompute", "batch_norm"
         return {name: getattr(self._job.options, name) for name in names}
 
-    @property
-    def _slice_sizes(self) -> Any:
-        options, sizes = self._job.options, self._job.account.slices
-        return [[options.memory_limit, options.micro_batch, options.recompute], sizes]
-
-    @_slice_sizes.setter
-    def _slice_sizes(self, saved: Any) -> None:
-        if list(saved[0]) == self._slice_sizes[0]:
-            self._job.account.slices.update(saved[1])
+    def _slice_sizes(self) -> dict[str, list[int]]:
+        return self._job.account.slices
 
     def _own_group(self) -> SlicedGroup | None:
         """The current executor group, unless a subclass has bound one of its own."""
@@ -272,8 +265,8 @@ class Module(SlicedLoops, stock.Module):
             return
         with store.catching_up(self._kvstore, self._exec_group):
             super().update()
-        if getattr(self._exec_group, "has_sparse_weights", False) and not self._pulls_rows:
-            store.pull_sparse_weights(self._kvstore, self._exec_group)
+        if group and not self._pulls_rows:
+            store.pull_rows(self._kvstore, group.sparse_weights)
 
 
 class BucketingModule(SlicedLoops, stock.BucketingModule):

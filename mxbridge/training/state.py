@@ -13,7 +13,7 @@ from mxnet.ndarray import NDArray
 from mxnet.optimizer import Optimizer, Updater
 
 from ..sources.inspection import kind_of
-from . import stock
+from . import stock, store
 
 #: In a file of optimizer states, the update counts follow this mark. ``pickle.loads`` stops at the
 #: end of the first pickle, so stock Module still opens the file.
@@ -36,15 +36,8 @@ class ModuleState:
         self._holder = holder = module._buckets[module._default_bucket_key] if buckets else module
         self.symbol, self.kvstore, self.device = holder.symbol, holder._kvstore, holder._context[0]
         self.is_horovods = kind_of(holder._optimizer, "horovod", "DistributedOptimizer")
-
-    @property
-    def slice_sizes(self) -> Any:
-        """What trials have led to. A module ignores sizes from under other limits."""
-        return self.module._slice_sizes
-
-    @slice_sizes.setter
-    def slice_sizes(self, sizes: Any) -> None:
-        self.module._slice_sizes = sizes
+        #: What trials have led to. The module uses what is added here.
+        self.slice_sizes: dict[str, list[int]] = module._slice_sizes()
 
     @property
     def optimizer(self) -> Optimizer:
@@ -79,8 +72,7 @@ class ModuleState:
         for name, copies in self.arrays("param").items():
             weight = found[f"arg:{name}"] = copies[0].copyto(mx.cpu())
             if self._only_in_kvstore(weight):
-                rows = mx.nd.arange(weight.shape[0], ctx=mx.cpu(), dtype="int64")
-                self._holder._kvstore.row_sparse_pull(name, out=weight, row_ids=rows)
+                store.pull_rows(self.kvstore, {name: [weight]})
         for name, copies in self.arrays("aux").items():
             found[f"aux:{name}"] = sum(each.copyto(mx.cpu()) for each in copies) / len(copies)
         mx.nd.waitall()

@@ -16,25 +16,6 @@ Class = TypeVar("Class", bound=type)
 # The launcher puts our classes in their place, so these are the only sure ways to stock's.
 Module, BucketingModule = mx.mod.Module, mx.mod.BucketingModule
 
-# In np mode, shapes mean something else to an executor, and the random initializers fail.
-_METHODS = (
-    "bind",
-    "reshape",
-    "init_params",
-    "set_params",
-    "init_optimizer",
-    "forward",
-    "backward",
-    "update",
-    "update_metric",
-    "get_outputs",
-    "get_input_grads",
-    "get_params",
-    "save_params",
-    "load_params",
-    "save_checkpoint",
-)
-
 
 def with_globals(function: Any, **names: Any) -> Any:
     """A copy of a function in which these global names mean something else.
@@ -49,7 +30,9 @@ def with_globals(function: Any, **names: Any) -> Any:
 
 
 def outside_np_mode(module_class: Class) -> Class:
-    for name in _METHODS:
+    """In np mode, shapes mean something else to an executor, and the random initializers fail."""
+    own = [name for name, each in vars(Module).items() if isinstance(each, types.FunctionType)]
+    for name in [*(name for name in own if name[0] != "_"), "save_params", "load_params"]:
         setattr(module_class, name, in_legacy_mode(getattr(module_class, name)))
     return module_class
 

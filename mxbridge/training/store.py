@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import threading
 import weakref
-from typing import Any, Iterable, Iterator
+from typing import Any, Iterable, Iterator, Mapping
 
 import mxnet as mx
 
@@ -46,12 +46,11 @@ def catching_up(kvstore: Any, group: Any) -> Iterator[None]:
     names.difference_update(weights)
 
 
-def pull_sparse_weights(kvstore: Any, group: Any) -> None:
+def pull_rows(kvstore: Any, weights: Mapping[str, list[Any]]) -> None:
     """An update leaves ``row_sparse`` weights in the kvstore, until their rows are asked for."""
-    for name, copies in zip(group.param_names, group.param_arrays):
-        if copies[0].stype == "row_sparse":
-            rows = mx.nd.arange(copies[0].shape[0], ctx=mx.cpu(), dtype="int64")
-            kvstore.row_sparse_pull(name, out=copies, row_ids=rows)
+    for name, copies in weights.items():
+        rows = mx.nd.arange(copies[0].shape[0], ctx=mx.cpu(), dtype="int64")
+        kvstore.row_sparse_pull(name, out=copies, row_ids=rows)
 
 
 def wait_for_updates(weights: list[Any]) -> None:

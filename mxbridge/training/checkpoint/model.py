@@ -93,7 +93,7 @@ def restore(model: ModuleState, saved: Checkpoint, own: Mapping[str, Any]) -> No
     model.set_update_counts(saved.files[STATES], lambda end: loads(end, mx.cpu()), rekeyed)
     # The last bits depend on the slices, and new trials might choose others.
     if all(old.get(name) == new[name] for name in LIMITS):
-        model.slice_sizes = own["slices"]
+        model.slice_sizes.update(own["slices"])
 
 
 def attributes(thing: object) -> dict[str, Any]:
