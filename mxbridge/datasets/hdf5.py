@@ -52,22 +52,15 @@ _TOLERATED_WASTE = 8
 class HDF5Dataset(Dataset, ContextManager["HDF5Dataset"]):
     """The rows of arrays in HDF5 files, read from disk as they are asked for.
 
-    Parameters
-    ----------
-    path
-        A file, or a list of files to read one after the other.
-    keys
-        The names of the arrays, such as ``["features", "train/target"]``. A sample is a tuple of
-        one row from each, or the bare row if there is one key.
-    cache_bytes
-        How much decompressed data each process keeps for later batches.
-    unpack
-        Whether to turn netCDF's packed integers into real values. A packed array needs an answer.
+    :param path: A file, or a list of files to read one after the other.
+    :param keys: The names of the arrays, such as ``["features", "train/target"]``. A sample is a
+        tuple of one row from each, or the bare row if there is one key.
+    :param cache_bytes: How much decompressed data each process keeps for later batches.
+    :param unpack: Whether to turn netCDF's packed integers into real values. A packed array needs
+        an answer.
 
-    Attributes
-    ----------
-    block_size, buffer_blocks
-        The values for :class:`EpochSampler` that suit the files' chunks and the cache.
+    The attributes ``block_size`` and ``buffer_blocks`` are the values for :class:`EpochSampler`
+    that suit the files' chunks and the cache.
     """
 
     def __init__(

@@ -95,13 +95,10 @@ class RecordFile(RecordSet[bytes], ContextManager["RecordFile"]):
     It is safe in threads and in forked or spawned processes. A damaged record raises
     ``ValueError``, with the file, the key and the offset.
 
-    Parameters
-    ----------
-    path
-        The ``.rec`` file, or a list of such files to read as one set.
-    index
-        The ``.idx`` file, whose lines give the order of the records, or a list of them. By default
-        it is the one beside ``path``. If there is none, the records are found by walking the file.
+    :param path: The ``.rec`` file, or a list of such files to read as one set.
+    :param index: The ``.idx`` file, whose lines give the order of the records, or a list of them.
+        By default it is the one beside ``path``. If there is none, the records are found by walking
+        the file.
     """
 
     def __getitem__(self, row: Any) -> Any:
@@ -119,15 +116,11 @@ class ImageRecords(RecordSet[Any], ContextManager["ImageRecords"]):
     or a ``float32`` array if the record has one. In an insightface set, only the images are
     samples, and a label is the class, as an ``int``.
 
-    Parameters
-    ----------
-    path, index
-        As for :class:`RecordFile`.
-    transform
-        A function of the image. A Gluon transform is given an NDArray, and any other the NumPy
-        array.
-    flag
-        1 for RGB, or 0 for grey images of shape (height, width, 1).
+    :param transform: A function of the image. A Gluon transform is given an NDArray, and any other
+        the NumPy array.
+    :param flag: 1 for RGB, or 0 for grey images of shape (height, width, 1).
+
+    ``path`` and ``index`` are as for :class:`RecordFile`.
     """
 
     def __init__(
@@ -382,10 +375,7 @@ class RecordWriter(ContextManager["RecordWriter"]):
 
     Both files appear only when the ``with`` block ends without an exception, or at :meth:`close`.
 
-    Parameters
-    ----------
-    path
-        The ``.rec`` file. The ``.idx`` file goes beside it. Neither may exist yet.
+    :param path: The ``.rec`` file. The ``.idx`` file goes beside it. Neither may exist yet.
     """
 
     def __init__(self, path: FilePath) -> None:
