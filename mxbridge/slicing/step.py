@@ -12,6 +12,8 @@ import numpy as np
 from mxnet.executor import Executor
 from mxnet.ndarray import NDArray
 
+from ..batch import host
+from ..batch.casting import to_ndarray
 from .binding import Binding, Run
 from .layout import Slice, in_turn
 from .network import Entry
@@ -303,7 +305,7 @@ class Step:
         def allocate(shape: tuple[int, ...]) -> NDArray:
             if lent:
                 return self.binding.workspace.lend(held, shape, ctx, dtype)
-            return mx.nd.empty(shape, mx.cpu(), dtype)
+            return to_ndarray(entry, host.empty(shape, dtype), None, True)[0]
 
         in_slices = value.rows and not stage.whole
         within = layout.shares[rows.device] if in_slices else layout.span_of(rows)

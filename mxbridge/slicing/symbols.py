@@ -195,8 +195,8 @@ class StageSymbol:
                 self._losses.append(self._add(node, scaled))
                 return self._op("BlockGrad", inputs[0])
             # No operator scales a gradient by an array. This term is too small to change a bit of
-            # the scores, and its gradient is as many times larger.
-            scaled = self._op("_contrib_gradientmultiplier", scaled, scalar=1 / totals.TINY)
+            # the scores, and the loss makes its gradient as many times larger.
+            node = node.with_attributes(grad_scale=int(1 / totals.TINY))
             inputs[0] = self._op("elemwise_add", self._op("BlockGrad", inputs[0]), scaled)
         elif kind == MEAN and has_rows and node.get("normalization") == "batch":
             over = shape[:-1] if by_hand or node.get("preserve_shape") else shape[:1]
