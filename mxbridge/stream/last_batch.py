@@ -77,7 +77,8 @@ class LastBatch:
     def shape(self, head: Batch, rest: Pass) -> Item:
         """The consumer's next batch, given the source's next batch. None ends the pass."""
         batch: Batch | None = head
-        if rest.place[2] or (self.needs.loads and head.offset >= rest.calm):
+        behind = rest.look(1) if self.needs.loads and head.offset >= rest.calm else None
+        if rest.place[2] or (type(behind) is Batch and behind.rows < self.size):
             batch = self._recut(head, rest)
         elif head.rows < self.size and self._policy == "discard":
             batch = self._unless_last(head, rest)
