@@ -44,8 +44,9 @@ _WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
 _KIND_SHIFT = 29
 _LENGTH_MASK = (1 << _KIND_SHIFT) - 1
 _ZEROS = [bytes(-length % 4) for length in range(4)]
-# Up to this size, copying a record's bytes costs less than the system calls that avoid the copy.
-_ONE_READ = 32 << 10
+# Up to these sizes, copying a record's bytes costs less than the system calls that avoid the copy:
+# when the record is read, and when it is stepped over.
+_ONE_READ, _SMALL = 32 << 10, 16 << 10
 _WITHOUT_INDEX = "move the index away to have the records found without it."
 
 
@@ -309,7 +310,7 @@ class RecordPart:
                 if inside or word > _LENGTH_MASK:
                     inside, word = word >> _KIND_SHIFT in (_FIRST, _MIDDLE), word & _LENGTH_MASK
                 at += word + 11 & ~3
-            position, size = position + at, 128 << 10 if word < 4096 else 8
+            position, size = position + at, 128 << 10 if word < _SMALL else 8
         if position != self._size or inside:
             raise ValueError(
                 f"can't read past key {len(offsets) - 1} at offset {offsets[-1]} of {self.path}: "
