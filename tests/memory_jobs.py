@@ -8,6 +8,7 @@ import sys
 import tempfile
 
 import numpy as np
+import psutil
 
 import mxbridge
 
@@ -220,6 +221,25 @@ def capped(library, kind, spare_mib):
     print("training", flush=True)
     module.fit(mx.io.NDArrayIter(x, y, rows), arg_params=start, num_epoch=2)
     return {name: array.asnumpy().tolist() for name, array in module.get_params()[0].items()}
+
+
+def added_by_buckets():
+    """The MiB by which 35 narrower buckets raise the process's peak, in slices of 16."""
+
+    def language_model(width):
+        words = mx.sym.Embedding(mx.sym.var("data"), input_dim=100, output_dim=8, name="words")
+        logits = mx.sym.FullyConnected(words.reshape((-1, 8)), num_hidden=2000, name="next")
+        return mx.sym.SoftmaxOutput(logits, mx.sym.var("label").reshape((-1,))), ["data"], ["label"]
+
+    module, peaks = mxbridge.BucketingModule(language_model, 40, micro_batch=16), []
+    module.bind([("data", (64, 40))], [("label", (64, 40))])
+    module.init_params()
+    for width in [40, 40, *np.random.RandomState(0).permutation(range(5, 41)).tolist() * 2]:
+        ones, shapes = [mx.nd.ones((64, width))], [[(n, (64, width))] for n in ("data", "label")]
+        module.forward_backward(mx.io.DataBatch(ones, ones, 0, None, width, *shapes))
+        module.get_outputs()[0].wait_to_read()
+        peaks.append(psutil.Process().memory_info().rss / MIB)
+    return max(peaks) - peaks[1]
 
 
 if __name__ == "__main__":

@@ -100,6 +100,12 @@ def view(array: NDArray) -> np.ndarray:
     return _expose(array, shape, array.dtype, _Memory)
 
 
+def return_freed_memory() -> None:
+    """glibc keeps freed arrays' pages, once lasting objects have come to lie among them."""
+    if hasattr(_LIB, "malloc_trim"):
+        _LIB.malloc_trim(0)
+
+
 def anonymous_file() -> int:
     """The descriptor of a new file without a name. A memfd doesn't count against /dev/shm."""
     # Asked of the C library, since some builds of Python lack os.memfd_create.

@@ -14,6 +14,7 @@ from typing import Any, Hashable, NamedTuple, Sequence
 import mxnet as mx
 import numpy as np
 
+from ..batch import host
 from ..slicing import gpu
 from ..slicing.binding import Binding, Replica, Workspace
 from ..slicing.layout import Layout
@@ -277,6 +278,8 @@ class Account:
         while lane in taken:  # Another step's activations are waiting there.
             lane += 1
         lane *= any(stage.keeps for stage in layout.program.stages) if lane else 0
+        if not layout.direct and next(reversed(self._residents), None) != (layout, lane):
+            host.return_freed_memory()  # The last step's outputs had other sizes.
         found = self._residents.get((layout, lane))
         if found and (found.binding.thread == threading.get_ident() or not layout.program.draws):
             self._residents.move_to_end((layout, lane))

@@ -263,3 +263,8 @@ for thread in threads:
 def test_trials_lose_none_of_the_work_that_the_programs_threads_queue(tmp_path):
     done = run(tmp_path, BESIDE_A_THREAD)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.slow
+def test_outputs_of_many_sizes_leave_no_memory_behind_on_the_host():
+    assert run_job("added_by_buckets") < 40  # The widest bucket's output has 20 MiB.
