@@ -51,8 +51,7 @@ class Plan(NamedTuple):
         return sum(max(0, self.layout.kept_bytes(each) - self.keeps[each]) for each in devices)
 
     def bytes_on(self, device: int) -> int:
-        reading = self.readings[device]
-        return reading.total - reading.lasting + self.keeps[device]
+        return self.readings[device].own + self.keeps[device]
 
     def for_layout(self, layout: Layout) -> Plan:
         """For slices that are no larger. Each size of slice has private buffers of its own."""
@@ -61,7 +60,7 @@ class Plan(NamedTuple):
             new, old = (sum(each.sizes_on(device)) for each in (layout, self.layout))
             more = reading.private * max(0, new - old) // old
             readings[device] = reading._replace(
-                total=reading.total + more, private=reading.private + more
+                own=reading.own + more, private=reading.private + more
             )
         return self._replace(layout=layout, readings=readings)
 
@@ -334,9 +333,9 @@ class Account:
             self._footprints[device, layout.kind] = _largest([old, footprint(layout, device)])
 
     def _growth(self, plan: Plan, device: int, misfit: float) -> float:
-        _, total, private, lasting, _ = plan.readings[device]
+        _, own, private, *_ = plan.readings[device]
         keeps = max(0, plan.keeps[device] - self.workspace.room[self.devices[device]])
-        return private + keeps + (total - lasting - private) * min(misfit, 1)
+        return private + keeps + (own - private) * min(misfit, 1)
 
     def _evict(self, plan: Plan, misfits: Sequence[float]) -> None:
         """Free the least recently used executors, or all and their arrays, until the plan fits."""

@@ -170,7 +170,7 @@ class Search:
         ctx = self._devices[device]
         fixed, ledger = self._account.fixed(ctx), self._account.ledgers[ctx]
         others = sum(each.fixed(ctx).total for each in ledger.accounts) - fixed.total
-        shared = reading.total - reading.private - reading.lasting
+        shared = reading.own - reading.private
         return fixed._replace(
             rows=max(layout.sizes_on(device), default=0),
             parameters=fixed.parameters + others,
@@ -185,13 +185,13 @@ class Search:
         draws = gpu.is_gpu(self._devices[device]) and any(s.draws for s in layout.program.stages)
         unseen = layout.workspace + _GENERATORS * draws
         if not curve.readings:
-            return Reading(size, self._bound(size) + unseen, size, unseen)
-        _, total, private, lasting, on_host = curve.estimate(size)
+            return Reading(size, self._bound(size), size, unseen)
+        _, own, private, lasting, on_host = curve.estimate(size)
         # A shorter last slice has executors too, which share only the activations.
         rows = layout.sizes_on(device)
         rest = sum(curve.estimate(size * n // rows[-1]).private for n in rows[:-1])
         more = unseen - min(layout.workspace, lasting)
-        return Reading(size, total + rest + more, private + rest, lasting + more, on_host)
+        return Reading(size, own + rest, private + rest, lasting + more, on_host)
 
     def _fits(self, layout: Layout, device: int, room: float) -> bool:
         """Beyond the trials, it must fit with much to spare."""
@@ -208,10 +208,11 @@ class Search:
         at = functools.lru_cache(None)(functools.partial(self._alone, way))
         size = functools.lru_cache(None)(lambda rows: int(footprint(at(rows), 0, ctx).sum()))
         program, curve = at(high).program, self._curve(at(high))
+        there = self._account.ledgers[ctx].temporary  # It is no part of the room.
 
         def expected(rows: int) -> int:
             reading = curve.estimate(size(rows))
-            return reading.total + self._on_host(reading, 0)
+            return reading.total - min(reading.lasting, there) + self._on_host(reading, 0)
 
         # What needs all its rows at once may fail on fewer.
         low = high if program.direct and (program.trace.whole or not program.shapes_for(1)) else 1
@@ -238,8 +239,8 @@ class Search:
         ledger = self._account.ledgers[self._devices[0]]
         if not gpu.is_gpu(ledger.ctx):
             return reading
-        before, ledger.temporary = ledger.temporary, ledger.temporary + reading.lasting
-        return reading._replace(total=before + reading.total, lasting=ledger.temporary)
+        ledger.temporary += reading.lasting
+        return reading._replace(lasting=ledger.temporary)
 
     def _ways(self) -> Iterator[Way]:
         first, count = self._first, len(self._devices)

@@ -34,15 +34,20 @@ _MARGIN, _BEYOND = 1.05, 1.12
 class Reading(NamedTuple):
     """The bytes that one device's executors take."""
 
-    #: The sum of the layout's ``footprint``, in which the total is about linear.
+    #: The sum of the layout's ``footprint``, in which the others are about linear.
     footprint: int
-    total: int
-    #: Of the total, what no other executor can share, such as an RNN's reserve.
+    #: What goes when the executors do.
+    own: int
+    #: Of that, what no other executor can share, such as an RNN's reserve.
     private: int = 0
-    #: Of the total, the temporary space. MXNet never gives that back.
+    #: The temporary space. MXNet never gives that back.
     lasting: int = 0
     #: The temporary space of a CPU context, which lies on ``cpu(0)`` and is not in the total.
     on_host: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.own + self.lasting
 
 
 def footprint(layout: Layout, device: int, ctx: mx.Context | None = None) -> np.ndarray:
@@ -96,16 +101,20 @@ class Curve:
         # Two close readings would give a poor slope for going beyond them.
         below = high.footprint - 1 if size <= high.footprint else high.footprint // 2
         lower = [each for each in self.readings if each.footprint <= below]
+        beyond = max(0, size - high.footprint) * (not least)
         if lower:
             low = lower[-1]
             along = (size - low.footprint) / (high.footprint - low.footprint)
             found = [a + (b - a) * along if b > a else b for a, b in zip(low[1:], high[1:])]
             found[0] += 2 * self._error * max(0, along - 1) * (-1 if least else 1)
         else:
-            growth = min(high.total / high.footprint, AT_MOST) * max(0, size - high.footprint)
-            found = [part * (1 + growth * (not least) / max(high.total, 1)) for part in high[1:]]
+            growth = min(high.total / high.footprint, AT_MOST) * beyond
+            found = [part * (1 + growth / max(high.total, 1)) for part in high[1:]]
         margin = _MARGIN if size <= high.footprint else _BEYOND
-        return Reading(size, *(int(part * margin) for part in found))
+        estimate = Reading(size, *(int(part * margin) for part in found))
+        # The temporary space that was there already may hide how this network's grows.
+        hidden = high.lasting + min(high.lasting / high.footprint, AT_MOST) * beyond
+        return estimate._replace(lasting=int(max(found[2], hidden) if beyond else found[2]))
 
 
 #: By the network's outline, the way and the kind of device.
@@ -140,8 +149,8 @@ def try_out(
             del workspace
             lasting = max(0, meter.held() - before)
             # Each new executor takes the next of these buffers, and none ever shrinks.
-            copies = int(os.environ.get("MXNET_CPU_TEMP_COPY", 4))
-            return Reading(size, total, private, lasting, max(0, meter.on_host() - host) * copies)
+            on_host = max(0, meter.on_host() - host) * int(os.environ.get("MXNET_CPU_TEMP_COPY", 4))
+            return Reading(size, total - lasting, private, lasting, on_host)
 
     return measured(ctx, work)
 

@@ -17,6 +17,7 @@ import mxbridge
 import mxnet as mx
 from mxnet.base import _LIB
 
+from mxbridge.memory.trial import CURVES
 from mxbridge.slicing import gpu
 from mxbridge.training.swap import swap
 
@@ -407,3 +408,19 @@ def left_in_the_pool_on_a_busy_core():
         for rival in rivals:
             rival.kill()
     return max(left) / 2**20
+
+
+def growing_sequences(limit):
+    """The peak, and the trials after the first length."""
+    steps, states = S.var("data").swapaxes(0, 1), [S.zeros((2, 0, 256)) for _ in range(2)]
+    steps = S.RNN(steps, S.var("weight"), *states, state_size=256, num_layers=2, mode="lstm")
+    symbol = S.SoftmaxOutput(S.FullyConnected(S.SequenceLast(steps), num_hidden=4), name="softmax")
+    module, trials = mxbridge.Module(symbol, context=gpus(), memory_limit=limit), []
+    module.bind([("data", (512, 100, 64))], [("softmax_label", (512,))])
+    module.init_params(mx.init.Zero())
+    for length in range(100, 201, 10):
+        module.forward_backward(
+            mx.io.DataBatch([mx.nd.ones((512, length, 64))], [mx.nd.zeros(512)])
+        )
+        trials.append(sum(len(curve.readings) for curve in CURVES.values()))
+    return peak(), trials[-1] - trials[0]

@@ -169,3 +169,12 @@ def test_the_least_limit_that_a_refusal_names_works(simulate):
 
 def test_the_pool_is_emptied_although_a_worker_is_held_up(simulate):
     assert simulate(jobs.left_in_the_pool_on_a_busy_core, settings={"count": 1}) == 0
+
+
+@pytest.mark.parametrize("ratio", [1, 4])
+def test_sequences_may_grow_beside_temporary_space_that_trials_have_left(simulate, ratio):
+    peak, trials = simulate(
+        jobs.growing_sequences, "512M", settings={"count": 1, "rnn_ratio": ratio}
+    )
+    assert peak <= 512
+    assert trials <= 1
