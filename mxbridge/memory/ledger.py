@@ -315,11 +315,13 @@ class Account:
         self._footprints: dict[tuple[int, tuple[int, ...]], np.ndarray] = {}
 
     def _make_room(self, plan: Plan, lane: int) -> None:
-        layout, busy = plan.layout, range(len(plan.layout.shares))
+        layout, busy, count = plan.layout, range(len(plan.layout.shares)), len(self._residents)
         if layout.keeps or not self.ledgers:
             self._trim(layout, not lane and max(self.misfit(layout, d) for d in busy) > 0.1)
         if self.ledgers:
             self._evict(plan, [1 if lane else self.misfit(layout, device) for device in busy])
+            for ctx in self.ledgers if len(self._residents) < count else ():
+                gpu.empty_pool(ctx)
             added = [
                 self._growth(plan, device, self.misfit(layout, device) + lane) for device in busy
             ]
@@ -345,14 +347,10 @@ class Account:
             growth = [self._growth(plan, *each) for each in enumerate(misfits)]
             return all(self.held[c] + g <= r for c, g, r in zip(self.devices, growth, rooms))
 
-        count = len(self._residents)
         while self._residents and not fits():
             self._release(next(iter(self._residents)))
         if not fits():
             self.clear()
-        elif len(self._residents) < count:
-            for ctx in set(self.devices):
-                gpu.empty_pool(ctx)
 
     def _release(self, key: Hashable) -> None:
         binding, plan, *_ = self._residents.pop(key)

@@ -14,13 +14,14 @@ from ..slicing import gpu
 from ..slicing.binding import Replica
 from ..slicing.layout import Layout, Slice
 from ..slicing.rows import Held
+from ..slicing.stages import Program
 from .ledger import Account, Plan
 from .report import MemoryPlan, Need
 from .sizes import host_bytes, show_size
 from .trial import AT_MOST, CURVES, Curve, Reading, footprint, try_out
 
-# How much more Gluon takes than an executor does.
-_DYNAMIC = 1.3
+# How much more Gluon takes than an executor does, in prediction and in training.
+_DYNAMIC = 1.6, 1.3
 # The states of a GPU's random generators, which no trial touches.
 _GENERATORS = 8 << 20
 # The GPUs on which each set of operators has run.
@@ -72,7 +73,7 @@ class Search:
             layout = self._lay_out(way)
             if keep and not self._kept(layout, 0):
                 continue
-            self.explore(way, self._most, max(self._rooms(layout, fair, keep)[1]))
+            self.explore(way, self._most, self._rooms(layout, fair, keep)[1][0])
             rooms, left = self._rooms(layout, fair, keep)  # Trials leave temporary space behind.
             found = self._sized(way, left) if way.sizes else way
             if all(self._fits(self._lay_out(found), d, left[d]) for d in self._busy):
@@ -101,10 +102,13 @@ class Search:
             key = (ctx := self._devices[device]), operators
             if gpu.is_gpu(ctx) and key not in _WARMED_UP and (always or not self.is_ample()):
                 _WARMED_UP.add(key)
-                layout = self._alone(self._first._replace(sizes=(1,)), 1)
+                way = Way(self._first.recomputes, None)
+                if _needs_all_rows(self._lay_out(way).program):
+                    way = way._replace(sizes=(1,))
+                layout = self._alone(way, 1)
                 # A whole stage runs on all its rows, so even one slice may not fit.
                 if 2 * footprint(layout, 0, ctx).sum() > self._account.room(device, False):
-                    layout = self._alone(Way(self._recomputing[-1], (1,)), 1)
+                    layout = self._alone(way._replace(recomputes=self._recomputing[-1]), 1)
                 self._try(layout, device, math.inf)
                 self._account.ledgers[ctx].refresh()
 
@@ -129,7 +133,7 @@ class Search:
         if not self._fits(layout, 0, room):
             return math.inf
         reading = self.estimate(layout, 0)
-        return _DYNAMIC * max(reading.total, reading.footprint * records)
+        return _DYNAMIC[records] * max(self._cost(reading, 0), reading.footprint * records)
 
     def last_resort(self) -> tuple[Plan, Way]:
         """The way that needs least, if it fits: in the limit, or for "auto" in all that is free."""
@@ -214,8 +218,7 @@ class Search:
             reading = curve.estimate(size(rows))
             return reading.total - min(reading.lasting, there) + self._on_host(reading, 0)
 
-        # What needs all its rows at once may fail on fewer.
-        low = high if program.direct and (program.trace.whole or not program.shapes_for(1)) else 1
+        low = high if program.direct and _needs_all_rows(program) else 1
         while high >= low and (always or not self._fits(at(high), 0, room)):
             if curve.readings:
                 rows = largest_where(
@@ -309,6 +312,11 @@ class Search:
         """A CPU context's temporary space counts on ``cpu(0)``, and against the host's memory."""
         counts = self._devices[device] == mx.cpu(0) or self._account.memory_limit == "auto"
         return reading.on_host * counts
+
+
+def _needs_all_rows(program: Program) -> bool:
+    """Whether the uncut graph may fail on fewer rows than a share has."""
+    return bool(program.trace.whole) or not program.shapes_for(1)
 
 
 def largest_where(holds: Callable[[int], bool], low: int, high: int) -> int:

@@ -14,6 +14,8 @@ from .graph import Graph
 
 #: The driver hands out memory, and reports it, in pages of this size.
 PAGE = 2 << 20
+#: The most that MXNet lets a cuDNN convolution take as its workspace, by default.
+WORKSPACE = 1 << 30
 # Another library's thread may never sleep.
 _MOST_LOOKS = 250
 

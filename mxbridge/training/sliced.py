@@ -19,7 +19,7 @@ import operator
 import sys
 import threading
 import weakref
-from typing import Any, Hashable, Iterator, NamedTuple, Sequence, TypeVar
+from typing import Any, Hashable, Iterator, Mapping, NamedTuple, Sequence, TypeVar
 
 import mxnet as mx
 import numpy as np
@@ -82,11 +82,22 @@ def slice_all(options: Options) -> None:
     _Scope.slicer = BlockSlicer(options)
 
 
+class Need(NamedTuple):
+    """The bytes of a call's outputs, and of the call as plain Gluon: infinite if it can't be."""
+
+    outputs: int
+    plain: float
+    #: The temporary space that plain Gluon may take for good, since no limit bounds its cuDNN.
+    workspace: int = 0
+
+
 class LoopAccount(Account):
     """The memory of all sliced blocks under one limit, and of the loop around them."""
 
-    #: The bytes of the loop's own arrays, and of the last call, which a GPU's pool still has.
-    _own = _last = 0.0
+    #: The bytes of the loop's own arrays.
+    _own = 0.0
+    #: What each kind of call has left in a GPU's pool, where only arrays of the same size reuse it.
+    _pooled: Mapping[Hashable, float] = {}
     #: The bytes of this step's inputs and outputs, of the last step's, and that staging has saved.
     _ends = _last_ends = _saved = 0.0
     #: Every step so far would have fitted as plain Gluon. None before the first has ended.
@@ -121,27 +132,40 @@ class LoopAccount(Account):
         self._own = _bytes_on(ctx, [a for a in objects if type(a) in _DENSE and id(a) not in known])
         self.end_step()
 
-    def admits(self, inputs: Sequence[NDArray], outputs: int, plain: float) -> bool:
+    def admits(self, inputs: Sequence[NDArray], need: Need) -> bool:
         """Enter a call's bytes. Return whether it has room to run as plain Gluon."""
         if not self.ledgers:
-            return plain == 0
+            return need.plain == 0
         ctx, recorded, learns = self.devices[0], self.recorded, autograd.is_recording()
-        ends = _bytes_on(ctx, inputs) + outputs * (1 + learns)
+        ends, ledger = _bytes_on(ctx, inputs) + need.outputs * (1 + learns), self.ledgers[ctx]
         self._ends += ends
         recorded["ends"] = max(self._ends, self._last_ends * learns)
         # The next batch arrives before this one goes, and a loss has arrays like the outputs.
         recorded["next"] = max(recorded.get("next", 0), ends)
-        fits = plain <= min(self.room(0, False), self.room(0, learns and not self._is_roomy, True))
-        size = plain if fits else 0
-        spare = self._room(0, False) - self.held[ctx] - size
-        if spare < 0 and not self.is_busy:
-            self.clear()
-        elif spare < self._last != size:
-            gpu.empty_pool(ctx)
-        self.clear_others(size)
+        room = min(self.room(0, False), self.room(0, learns and not self._is_roomy, True))
+        workspace = max(0, need.workspace - ledger.temporary)
+        fits = need.plain + workspace <= room
+        ledger.temporary += workspace * fits
+        size = need.plain if fits else 0
+        self._make_way((learns, fits, *(array.shape for array in inputs)), size, ends)
         recorded["plain"] = recorded.get("plain", 0) + size * learns
-        self._saved, self._last = self._saved + (0 if fits else plain), size
+        self._saved += 0 if fits else need.plain
         return fits
+
+    def _make_way(self, kind: Hashable, size: float, ends: float) -> None:
+        """Free what wouldn't fit beside a call of ``size`` bytes, or of 0 for one in stages."""
+        ctx = self.devices[0]
+        spare = self._room(0, False) - size - max(self.held[ctx], 0 if size else self.room(0))
+        left = (
+            sum(self._pooled.values()) - self._pooled.get(kind, 0) - self.recorded.get("plain", 0)
+        )
+        if spare < 0 and size and not self.is_busy:
+            self.clear()
+        if left > max(0, spare):
+            gpu.empty_pool(ctx)
+            self._pooled = {}
+        self._pooled = {**self._pooled, kind: size + 2 * ends}
+        self.clear_others(size)
 
     def end_step(self, was_backward: bool = False) -> None:
         if was_backward and self.is_busy:  # Each device may have a backward call of its own.
@@ -152,13 +176,6 @@ class LoopAccount(Account):
             self._last_ends = self._ends
             self._is_roomy = self._is_roomy is not False and self._saved <= self._room(0, False)
         self.recorded, self._ends, self._saved = {"loop": self._own}, 0, 0
-
-
-class Need(NamedTuple):
-    """The bytes of a call's outputs, and of the call as plain Gluon: infinite if it can't be."""
-
-    outputs: int
-    plain: float
 
 
 class _BlockModel(GluonModel):
@@ -212,7 +229,8 @@ class _BlockModel(GluonModel):
             search = planner.search(form, inputs)
             if not (account.is_busy or search.is_ample()):
                 account.clear()
-            return Need(outputs, search.dynamic_bytes(records))
+            convolves = planner.layout(form, planner.first_way(form)).workspace > 0
+            return Need(outputs, search.dynamic_bytes(records), gpu.WORKSPACE * convolves)
 
 
 class BlockSlicer:
@@ -236,8 +254,9 @@ class BlockSlicer:
         try:
             if model and (need := model.need(block, args, arrays)):
                 with _LOCK:
-                    plain = math.inf if model.is_stateful and _chained(arrays) else need.plain
-                    if not model.account.admits(arrays, need.outputs, plain):
+                    if model.is_stateful and _chained(arrays):
+                        need = need._replace(plain=math.inf)
+                    if not model.account.admits(arrays, need):
                         return self._run_staged(block, args, model)
                 is_plain = True
                 self._tell("a share fits as it is, and runs as plain Gluon")
