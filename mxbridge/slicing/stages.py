@@ -11,6 +11,8 @@ import functools
 from dataclasses import dataclass, field
 from typing import Collection, Iterable, Mapping
 
+import numpy as np
+
 from .graph import Graph, Shapes
 from .network import Entry, Node
 from .operators import COUNTED, LOSSES, NO_GRADIENT, TABLE
@@ -114,6 +116,20 @@ class Program:
     def draws(self) -> bool:
         """Whether slices repeat random draws."""
         return any(stage.draws and not stage.keeps for stage in self.stages)
+
+    @functools.cached_property
+    def divided_last(self) -> int | None:
+        """A counted loss that all gradients come from, if they are the weights' and can be scaled.
+
+        Dividing their sums by its count saves three arrays of the scores' size in each slice.
+        """
+        graph, requests = self.graph, self.requests
+        sources = [number for number in self.learning if self._may_be_loss(number)]
+        sources += [entry[0] for entry in graph.network.outputs if self._takes_gradient(entry)]
+        fresh = all(how == "write" and name in graph.weights for name, how in requests.items())
+        fits = np.dtype("float16") not in graph.types.values()  # An undivided sum might overflow.
+        lone = len(sources) == 1 and sources[0] in self.totals.keys() & self.trace.losses.keys()
+        return sources[0] if lone and fresh and fits else None
 
     def sizes_of(self, stage: Stage) -> list[int]:
         """The bytes of a stage's arrays for the graph's own number of rows, largest first."""
@@ -260,10 +276,9 @@ class Program:
             reached = {*stage.pulled, *filter(self._takes_gradient, pulled_by_norms)}
             reached_nodes = {entry[0] for entry in reached}
             for number in reversed(stage.nodes):
-                # An unknown operator may be a loss.
-                op = nodes[number].op
-                is_loss = op in LOSSES or (op not in TABLE and op != "null")
-                if number in self.learning and (is_loss or number in reached_nodes):
+                if number in self.learning and (
+                    self._may_be_loss(number) or number in reached_nodes
+                ):
                     stage.backward.add(number)
                     reached.update(nodes[number].inputs)
                     reached_nodes.update(entry[0] for entry in nodes[number].inputs)
@@ -274,6 +289,10 @@ class Program:
             ]
             stage.backward.update(entry[0] for entry in stage.learns)
             wanted.update(stage.learns)
+
+    def _may_be_loss(self, number: int) -> bool:
+        op = self.graph.nodes[number].op
+        return op in LOSSES or (op not in TABLE and op != "null")
 
     def _takes_gradient(self, entry: Entry) -> bool:
         own_gradient = self.graph.nodes[entry[0]].op in LOSSES

@@ -219,6 +219,8 @@ class Step:
         for number, total in reversed(list(self._totals.items())):
             if isinstance(total, Statistics) and number in self._program.learning:
                 total.move(in_forward=False)
+            elif isinstance(total, Count) and number == self._program.divided_last:
+                total.divide(self.binding.gradients)
         if len(self.layout.spans) < len(self.layout.shares):
             self._spread_states()
         if self._seeds is not None:

@@ -185,7 +185,9 @@ class StageSymbol:
         by_hand, weight = node.op in ("MakeLoss", "make_loss"), self._rows / self._scope
         scale, shape = node.get("grad_scale", 1), self.shape_of((number, 0))
         has_rows = self._program.trace.values[number, 0].rows
-        if kind == COUNTED:
+        if number == self._program.divided_last:
+            node = node.with_attributes(normalization="null", grad_scale=1)
+        elif kind == COUNTED:
             node = node.with_attributes(normalization="null", grad_scale=1)
             factor = self._variable(totals.name_of(number, "scale"))
             # On a CPU, the backward pass of broadcast_mul takes longer than all the softmax's work.

@@ -96,6 +96,13 @@ class Count(Total):
         for device, count in counts.items():
             self._give(device, scale=np.array([self._scale(max(count, 1))]))
 
+    def divide(self, gradients: Sequence[Mapping[str, NDArray]]) -> None:
+        """Scale the weights' gradients, after a backward pass that has left the count out."""
+        for (device, _), [scale] in self._found.items():
+            for name in self._layout.program.requests.keys() & gradients[device].keys():
+                array = gradients[device][name]
+                mx.nd._internal._mul_scalar(array, float(scale), out=array)
+
     def _scale(self, count: float) -> float:
         """Rounded as the operator rounds it, so that even float64 gradients are stock's."""
         node, scale = self._node, np.float32(self._node.get("grad_scale", 1))
@@ -104,7 +111,8 @@ class Count(Total):
         # As a sum, a softmax over maps divides by their size.
         maps = self._graph.shapes[self._number, 0][2:] if node.get("multi_output") else ()
         per_map = float(np.float32(1) / np.float32(math.prod(maps)))
-        return float(scale / np.float32(count)) / per_map * TINY
+        is_last = self._number == self._layout.program.divided_last
+        return float(scale / np.float32(count)) / per_map * (1 if is_last else TINY)
 
 
 class Statistics(Total):

@@ -137,7 +137,7 @@ def test_the_sixth_pass_is_as_exact_as_the_first(name, rows, size, tmp_path):
             check_pass(loader, rows, size, "shuffled" in name)
 
 
-@settings(max_examples=50)
+@settings(max_examples=150)
 @given(
     name=st.sampled_from(
         [

@@ -42,7 +42,7 @@ VIEWS = {
 }
 
 
-@settings(max_examples=60)
+@settings(max_examples=150)
 @given(
     rows=st.integers(1, 24),
     size=st.integers(1, 9),
@@ -113,7 +113,7 @@ AFTER = {
 }
 
 
-@settings(max_examples=50)
+@settings(max_examples=80)
 @given(
     channels=st.sampled_from([1, 3]),
     dtype=st.sampled_from(["uint8", "float32"]),

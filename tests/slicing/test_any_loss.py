@@ -141,7 +141,7 @@ AFTER = [
 
 
 @pytest.mark.slow
-@settings(max_examples=80)
+@settings(max_examples=250)
 @given(
     body=st.sampled_from(sorted(BODIES)),
     # Stock merges two equal losses, and loses one of their gradients.

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from device_support import S, devices, mx
+from device_support import S, devices, layout_of, mx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -142,12 +142,14 @@ def assert_as_stock(symbol, rows, count=1, dtype="float64", frozen=0.0, **option
     # Stock's SyncBatchNorm can hang on cpu(0), whose thread also copies the batch.
     ctx = devices("cpu", count + 1)
     theirs = step(mx.mod.Module(symbol, context=ctx[1:], **given), rows, dtype, frozen)
-    ours = step(mxbridge.Module(symbol, context=ctx[:-1], **given, **options), rows, dtype, frozen)
+    module = mxbridge.Module(symbol, context=ctx[:-1], **given, **options)
+    ours = step(module, rows, dtype, frozen)
     assert list(ours) == list(theirs)
     scale = max(np.abs(values).max() for values in theirs.values())
     for name, values in theirs.items():
         error = (1e-10 if dtype == "float64" else 2e-4) * scale
         np.testing.assert_allclose(ours[name], values, rtol=0, atol=error, err_msg=name)
+    return module
 
 
 def network(layers, losses):
@@ -164,7 +166,7 @@ models = st.tuples(
 
 
 @pytest.mark.slow
-@settings(max_examples=100)
+@settings(max_examples=150)
 @given(
     model=models,
     count=st.integers(1, 3),
@@ -189,6 +191,24 @@ def test_each_layer_is_exact_between_batch_norms(layer, dtype):
 @pytest.mark.parametrize("loss", LOSSES)
 def test_each_loss_is_exact_on_uneven_shares(loss):
     assert_as_stock(network(["convolution", "norm"], [loss]), 11, 2, micro_batch=2)
+
+
+@pytest.mark.parametrize("losses", [["valid"], ["maps"], ["count"], ["valid", "sum"]])
+def test_a_lone_counted_loss_is_divided_after_the_slices(losses):
+    symbol = network(["convolution", "norm", "convolution"], losses)
+    module = assert_as_stock(symbol, 11, 2, frozen=0.15, micro_batch=2)
+    assert (layout_of(module).program.divided_last is not None) == (len(losses) == 1)
+
+
+def test_a_sparse_gradient_is_divided_too():
+    words = S.Embedding(S.var("data"), input_dim=9, output_dim=3, sparse_grad=True, name="words")
+    symbol, found = S.SoftmaxOutput(words, name="softmax", normalization="valid"), []
+    for module in mx.mod.Module(symbol), mxbridge.Module(symbol, micro_batch=2):
+        module.bind([("data", (5,))], [("softmax_label", (5,))])
+        module.init_params(mx.init.One())
+        module.forward_backward(mx.io.DataBatch([mx.nd.arange(5)], [mx.nd.arange(5) % 3]))
+        found.append(module._exec_group.grad_arrays[0][0].asnumpy())
+    np.testing.assert_allclose(*found, atol=1e-7)
 
 
 @pytest.mark.parametrize("limit", ["1GiB", "500KiB"])
