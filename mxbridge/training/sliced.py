@@ -281,6 +281,8 @@ class BlockSlicer:
         if (ctx := arrays[0].context) not in models:
             own: Any = {} if self._spreads else {"devices": [ctx], "loads": ()}
             models[ctx] = _BlockModel(dataclasses.replace(self._options, **own))
+            # One line in the log serves all devices.
+            models[ctx].account.announced = next(iter(models.values())).account.announced
         return models[ctx], arrays
 
     def _run_staged(self, block: Block, args: Sequence[Any], model: _BlockModel) -> Any:

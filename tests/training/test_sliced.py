@@ -417,6 +417,15 @@ def test_code_that_symbols_would_change_runs_as_it_is(alike, caplog, code):
     assert caplog.text.count("so the HybridBlocks inside it are sliced") == 1
 
 
+def test_one_line_is_logged_for_all_devices(caplog):
+    net, ctx = mxbridge.sliced(dense(), micro_batch=2), devices("cpu", 3)
+    net.initialize(ctx=ctx)
+    with caplog.at_level(logging.INFO, "mxbridge"):
+        for device in ctx:
+            net(mx.nd.ones((5, 4), device))
+    assert caplog.messages == ["each device runs its 5 rows in slices of 2"]
+
+
 def test_a_hybridized_block_whose_shapes_depend_on_values_runs_whole(alike, caplog):
     def loop(run):
         code = lambda F, layer, x: F.contrib.boolean_mask(layer(x), F.sum(x, axis=1) > 0)  # noqa: E731
