@@ -291,6 +291,7 @@ class Program:
             wanted.update(stage.learns)
 
     def _may_be_loss(self, number: int) -> bool:
+        """An unknown operator may make a gradient of its own too."""
         op = self.graph.nodes[number].op
         return op in LOSSES or (op not in TABLE and op != "null")
 

@@ -418,7 +418,8 @@ def test_code_that_symbols_would_change_runs_as_it_is(alike, caplog, code):
 
 
 def test_one_line_is_logged_for_all_devices(caplog):
-    net, ctx = mxbridge.sliced(dense(), micro_batch=2), devices("cpu", 3)
+    # On devices for which no other test's block has logged it.
+    net, ctx = mxbridge.sliced(dense(), micro_batch=2), [mx.cpu(n) for n in (10, 11, 12)]
     net.initialize(ctx=ctx)
     with caplog.at_level(logging.INFO, "mxbridge"):
         for device in ctx:
