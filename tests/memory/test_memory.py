@@ -267,4 +267,4 @@ def test_trials_lose_none_of_the_work_that_the_programs_threads_queue(tmp_path):
 
 @pytest.mark.slow
 def test_outputs_of_many_sizes_leave_no_memory_behind_on_the_host():
-    assert run_job("added_by_buckets") < 40  # The widest bucket's output has 20 MiB.
+    assert run_job("added_by_buckets") < 60  # Three of the widest outputs, which may overlap.
