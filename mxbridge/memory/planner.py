@@ -165,7 +165,8 @@ class Planner:
         # A sixteenth of the limit for cuDNN, as a power of two and at most MXNet's own default.
         on_gpu = gpu.is_gpu(self.options.devices[0])
         bounded = convolves and on_gpu and self.account.limit < math.inf
-        workspace = 1 << int(np.clip(math.log2(self.account.limit / 16), 20, 30)) if bounded else 0
+        sixteenth = np.clip(self.account.limit / 16, 1 << 20, gpu.WORKSPACE)
+        workspace = 1 << int(math.log2(sixteenth)) if bounded else 0
         return layout._replace(recomputes=way.recomputes and form.learns, workspace=workspace)
 
     def first_way(self, form: Form) -> Way:

@@ -59,7 +59,7 @@ class StageSymbol:
 
     def name_of(self, entry: Entry) -> str:
         node = self._graph.nodes[entry[0]]
-        return str(node.name) if node.op == "null" else f"kept{entry[0]}_{entry[1]}"
+        return node.name if node.op == "null" else f"kept{entry[0]}_{entry[1]}"
 
     def shape_of(self, entry: Entry) -> Shape:
         return self._layout.shape_of(entry, self._rows, self._span)

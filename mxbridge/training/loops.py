@@ -102,8 +102,8 @@ class Loops(BaseModule):
             stack.enter_context(shadowed(self, _declared=train.fields))
 
             self.bind(**train.shapes_to_bind(), for_training=True, force_rebind=force_rebind)
-            if train.last_rows:
-                self._check_rows(train.last_rows)
+            if last_rows := train.last_rows:
+                self._check_rows(last_rows)
             if monitor is not None:
                 self.install_monitor(monitor)
             self.init_params(
