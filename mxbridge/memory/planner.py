@@ -161,11 +161,11 @@ class Planner:
 
     def layout(self, form: Form, way: Way) -> Layout:
         layout = self.arranger.lay_out(form, way.sizes)
-        convolves = not self.network.operators.isdisjoint({"Convolution", "Deconvolution"})
+        convolves = not self.network.operators.isdisjoint(gpu.CONVOLUTIONS)
         # A sixteenth of the limit for cuDNN, as a power of two and at most MXNet's own default.
         on_gpu = gpu.is_gpu(self.options.devices[0])
         bounded = convolves and on_gpu and self.account.limit < math.inf
-        sixteenth = np.clip(self.account.limit / 16, 1 << 20, gpu.WORKSPACE)
+        sixteenth = np.clip(self.account.limit / 16, 1 << 20, 1 << 30)
         workspace = 1 << int(math.log2(sixteenth)) if bounded else 0
         return layout._replace(recomputes=way.recomputes and form.learns, workspace=workspace)
 

@@ -7,6 +7,7 @@ import os
 import threading
 import time
 from pathlib import Path
+from typing import Any, Callable
 
 import mxnet as mx
 
@@ -14,8 +15,8 @@ from .graph import Graph
 
 #: The driver hands out memory, and reports it, in pages of this size.
 PAGE = 2 << 20
-#: The most that MXNet lets a cuDNN convolution take as its workspace, by default.
-WORKSPACE = 1 << 30
+#: The ``cudnn_tune`` modes in which each convolution keeps to its ``workspace`` attribute.
+CONVOLUTIONS = {"Convolution": ("off", "fastest"), "Deconvolution": ("limited_workspace",)}
 # Another library's thread may never sleep.
 _MOST_LOOKS = 250
 
@@ -33,6 +34,17 @@ def taken(size: int, ctx: mx.Context) -> int:
         linear = 1 << int(os.environ.get("MXNET_GPU_MEM_POOL_ROUND_LINEAR_CUTOFF", 24))
         unit = min(max(1 << (size - 1).bit_length(), 4 << 10), linear)
     return -(-size // unit) * unit
+
+
+def bounding(op: str, own: Callable[..., Any], size: int) -> dict[str, Any]:
+    """The attributes that keep cuDNN's workspace within ``size``. ``own`` gets the operator's.
+
+    cuDNN's algorithms, and so their needs, change with the rows in ways that no trial shows.
+    """
+    if not size or op not in CONVOLUTIONS:
+        return {}
+    mode = own("cudnn_tune") if own("cudnn_tune") in CONVOLUTIONS[op] else CONVOLUTIONS[op][0]
+    return {"cudnn_tune": mode, "workspace": min(size >> 20, own("workspace") or size)}
 
 
 def empty_pool(ctx: mx.Context) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
-from . import totals
+from . import gpu, totals
 from .layout import Layout
 from .mkldnn import with_plain_layouts
 from .network import SYNCHRONIZED, Entry, Node, Shape
@@ -16,9 +16,6 @@ from .operators import COUNTED, FILLERS
 from .recompute import mark
 from .rules import MEAN, SUM
 from .stages import Stage
-
-# The modes in which each operator keeps to its workspace attribute.
-_HONOURING = {"Convolution": ("off", "fastest"), "Deconvolution": ("limited_workspace",)}
 
 
 def gradient_name(entry: Entry) -> str:
@@ -113,13 +110,8 @@ class StageSymbol:
         is_prelu = op == "LeakyReLU" and node.get("act_type") == "prelu"
         if is_prelu and number in self._stage.backward:
             return self._prelu(node, *inputs)
-        if op in _HONOURING and layout.workspace:
-            # cuDNN's algorithms, and so their needs, change with the rows in ways no trial shows.
-            modes, mode = _HONOURING[op], node.get("cudnn_tune")
-            most = min(layout.workspace >> 20, node.get("workspace", math.inf))
-            mode = mode if mode in modes else modes[0]
-            node = node.with_attributes(cudnn_tune=mode, workspace=most)
-        elif op == SYNCHRONIZED and layout.alone:
+        node = node.with_attributes(**gpu.bounding(op, node.get, layout.workspace))
+        if op == SYNCHRONIZED and layout.alone:
             node = node.with_attributes(ndev=1, key=f"{node.get('key')} alone")
         return self._add(node, *inputs)
 

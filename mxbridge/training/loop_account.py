@@ -24,7 +24,7 @@ class Need(NamedTuple):
 
     outputs: int
     plain: float
-    #: The temporary space that plain Gluon may take for good, since no limit bounds its cuDNN.
+    #: The temporary space that its convolutions may take for good.
     workspace: int = 0
 
 

@@ -20,7 +20,8 @@ from ..memory.planner import Options
 from ..slicing.gradients import Gradients
 from ..slicing.rows import join, take
 from ..slicing.rules import Rows
-from .sliced import BlockSlicer, scope
+from ..sources.inspection import shadowed
+from .sliced import SCOPE, BlockSlicer
 from .traced import GluonModel, Traced, Untraceable, arrays_in, map_arrays
 
 
@@ -162,7 +163,7 @@ class MicroBatcher:
         placed = map_arrays(
             lambda each: for_gluon([each.as_in_context(self._devices[0])])[0], fields
         )
-        with scope(self._slicer), autograd.record():
+        with shadowed(SCOPE, slicer=self._slicer), autograd.record():
             losses = call(placed)
         _check_shape(getattr(losses, "shape", type(losses).__name__), rows)
         losses.backward()

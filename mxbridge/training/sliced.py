@@ -18,7 +18,7 @@ import operator
 import sys
 import threading
 import weakref
-from typing import Any, Hashable, Iterator, Sequence, TypeVar
+from typing import Any, Hashable, Sequence, TypeVar
 
 import mxnet as mx
 from mxnet import autograd
@@ -27,8 +27,9 @@ from mxnet.ndarray import NDArray
 
 from ..batch.placing import for_gluon
 from ..memory.planner import LOG, Options
-from ..slicing import gpu
 from ..slicing.gradients import Gradients
+from ..sources.inspection import shadowed
+from . import plain
 from .loop_account import DENSE, LoopAccount, Need
 from .traced import (
     TRACING,
@@ -37,6 +38,7 @@ from .traced import (
     Untraceable,
     arrays_in,
     guard_symbols,
+    has_graph,
     visit,
 )
 
@@ -129,8 +131,8 @@ class _BlockModel(GluonModel):
             search = planner.search(form, inputs)
             if not (account.is_busy or search.is_ample()):
                 account.clear()
-            convolves = planner.layout(form, planner.first_way(form)).workspace > 0
-            return Need(outputs, search.dynamic_bytes(records), gpu.WORKSPACE * convolves)
+            workspace = planner.layout(form, planner.first_way(form)).workspace
+            return Need(outputs, search.dynamic_bytes(records), workspace)
 
 
 class BlockSlicer:
@@ -148,9 +150,8 @@ class BlockSlicer:
         self._models = weakref.WeakKeyDictionary()
 
     def call(self, block: Block, args: Sequence[Any]) -> Any:
-        model, arrays = self._model(block, args)
-        # A cached graph calls no blocks.
-        is_plain = isinstance(block, rnn.RecurrentCell) or getattr(block, "_active", False)
+        (model, arrays), workspace = self._model(block, args), 0
+        is_plain = isinstance(block, rnn.RecurrentCell) or has_graph(block)
         try:
             if model and (need := model.need(block, args, arrays)):
                 with _LOCK:
@@ -158,13 +159,13 @@ class BlockSlicer:
                         need = need._replace(plain=math.inf)
                     if not model.account.admits(arrays, need):
                         return self._run_staged(block, args, model)
-                is_plain = True
+                is_plain, workspace = True, need.workspace
                 self._tell("a share fits as it is, and runs as plain Gluon")
         except Untraceable as reason:
             then = "it runs whole" if is_plain else "the HybridBlocks inside it are sliced"
             self._tell(f"{type(block).__name__} can't be traced ({reason}), so {then}")
-        with scope(False if is_plain else self):
-            return _stock_call(block, *args)
+        with shadowed(SCOPE, slicer=False if is_plain else self, workspace=workspace):
+            return _plain_call(block, args)
 
     def _model(self, block: Block, args: Sequence[Any]) -> tuple[_BlockModel | None, list[NDArray]]:
         if block not in self._models:
@@ -264,23 +265,16 @@ class StagedCall(autograd.Function):
 
 
 class _Scope(threading.local):
-    #: The slicer for the blocks that are called now. The class's own is the launcher's.
+    #: The slicer for the blocks that are called now, or False to run them as plain Gluon. The
+    #: class's own is the launcher's.
     slicer: BlockSlicer | bool | None = None
+    #: The most bytes for cuDNN in a convolution that runs as plain Gluon, or 0 for MXNet's choice.
+    workspace = 0
 
 
-_SCOPE = _Scope()
+SCOPE = _Scope()
 #: The program's ``record`` blocks that are open.
 _RECORDINGS: weakref.WeakSet[object] = weakref.WeakSet()
-
-
-@contextlib.contextmanager
-def scope(slicer: BlockSlicer | bool) -> Iterator[None]:
-    """Have ``slicer`` take the blocks that are called meanwhile. False runs them as plain Gluon."""
-    outer, _SCOPE.slicer = _SCOPE.slicer, slicer
-    try:
-        yield
-    finally:
-        _SCOPE.slicer = outer
 
 
 @functools.lru_cache(maxsize=None)
@@ -289,6 +283,7 @@ def _install() -> None:
         _backward(array, out_grad, *args, **kwargs)
 
     guard_symbols()
+    plain.bound_operators(lambda: SCOPE.workspace)
     Block.__call__ = functools.update_wrapper(_call, _stock_call)
     NDArray.backward = functools.update_wrapper(backward, NDArray.backward)
     pairs: Any = (_stock_backward, _backward), (_stock_grad, _grad), (_stock_record, _record)
@@ -301,10 +296,17 @@ def _install() -> None:
 def _call(block: Block, *args: Any) -> Any:
     if TRACING.blocks is not None:
         visit(block)
-    elif _SCOPE.slicer is not False:
-        slicer: Any = _SLICERS.get(block) or _SCOPE.slicer or _chained(args)
+    elif SCOPE.slicer is not False:
+        slicer: Any = _SLICERS.get(block) or SCOPE.slicer or _chained(args)
         if slicer:
             return slicer.call(block, args)
+    return _plain_call(block, args)
+
+
+def _plain_call(block: Block, args: Sequence[Any]) -> Any:
+    if SCOPE.workspace and has_graph(block) and (arrays := arrays_in(args)):
+        with _LOCK, arrays[0].context:
+            plain.bound_graph(block, args, SCOPE.workspace)
     return _stock_call(block, *args)
 
 

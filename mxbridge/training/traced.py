@@ -83,6 +83,11 @@ def guard_symbols() -> None:
         _guard(Symbol, name, "indexes an array", lambda symbol: len(symbol.list_outputs()) == 1)
 
 
+def has_graph(block: Block) -> bool:
+    """Whether a call of the block runs a cached graph, and so calls no other block."""
+    return isinstance(block, SymbolBlock) or getattr(block, "_active", False)
+
+
 def map_arrays(function: Callable[[Any], Any], nest: Any, kind: Any = NDArray) -> Any:
     """The same nest of tuples, lists and dicts, with the function's result for each array."""
     return map_fields(lambda _, item: function(item) if isinstance(item, kind) else item, nest)
@@ -132,7 +137,7 @@ class Traced:
     @classmethod
     def of_block(cls, block: Block, args: Sequence[Any], undo: bool) -> Traced:
         """A hybridized block gives the graph that it has cached, as Gluon would run that one."""
-        if not (isinstance(block, SymbolBlock) or getattr(block, "_active", False)):
+        if not has_graph(block):
             return cls.of(lambda own: visit(block, True).forward(*own), args, undo)
         with _or_untraceable(), arrays_in(args)[0].context:
             if block._cached_op is None:

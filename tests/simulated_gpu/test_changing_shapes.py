@@ -78,3 +78,48 @@ def test_the_least_limit_counts_the_temporary_space_of_a_whole_stage(simulate):
         simulate(*arguments, 260, settings=settings)
     least = int(re.search(r"is (\d+)KiB", str(refusal.value))[1]) // 1024 + 1
     assert simulate(*arguments, least, settings=settings) <= least
+
+
+class Bare(nn.HybridBlock):
+    """Both kinds of convolution, and neither in one of Gluon's layers."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = self.params.get("weight", shape=(64, 64, 3, 3))
+
+    def hybrid_forward(self, F, x, weight):
+        operators = (F.Convolution, F.Deconvolution)
+        for op in (F.npx.convolution, F.npx.deconvolution) if mx.is_np_array() else operators:
+            x = op(x, weight, kernel=(3, 3), pad=(1, 1), num_filter=64, no_bias=True)
+        return x
+
+
+def as_plain_gluon(hybridized, np_mode, limit):
+    mx.npx.set_np(np_mode, np_mode)
+    net, layer = nn.HybridSequential(), Bare()
+    net.add(nn.HybridSequential())
+    net[0].add(layer)
+    net.initialize(mx.init.Zero(), gpus())
+    (net if hybridized == "net" else net[0]).hybridize(bool(hybridized))
+    mxbridge.sliced(net, memory_limit=limit << 20)
+    for ctx in gpus():
+        x = (mx.np if np_mode else mx.nd).zeros((64, 64, 64, 64), ctx=ctx)
+        with autograd.record():
+            output = net(x)
+        autograd.grad(output, [layer.weight.data(ctx)])[0].wait_to_read()  # Stages refuse this.
+    return peak(), [block._cached_graph[1].tojson() for block in (net, net[0]) if block._cached_op]
+
+
+@pytest.mark.parametrize(
+    ("hybridized", "np_mode", "autotune"),
+    [("net", False, "1"), ("net", True, "0"), ("part", False, "0"), ("", True, "1")],
+)
+def test_plain_gluon_bounds_cudnn_and_exports_no_trace_of_that(
+    simulate, hybridized, np_mode, autotune
+):
+    settings = {"workspace_rows": 40, "workspace_ratio": 128, "count": 2}  # That is 8 GiB.
+    env = {"MXNET_CUDNN_AUTOTUNE_DEFAULT": autotune}
+    most, exported = simulate(as_plain_gluon, hybridized, np_mode, 6000, settings=settings, env=env)
+    assert most <= 6000
+    assert len(exported) == bool(hybridized)
+    assert "cudnn_tune" not in "".join(exported)
