@@ -73,6 +73,7 @@ class Program:
             learns = [entry for entry in reads if entry[0] in self.learning]
             self.stages = [Stage(True, True, nodes, reads, network.outputs)]
             self.stages[0].learns, self.stages[0].backward = learns, self.learning
+            self.stages[0].draws = any(node.draws for node in graph.nodes)
             return
         trace = self.trace
         for number, node in enumerate(graph.nodes):

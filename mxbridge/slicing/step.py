@@ -139,10 +139,11 @@ class Step:
         return self._binding
 
     def _run_forward(self, stage: Stage) -> None:
-        if self._done < self._known and stage.keeps:
-            for rows in self.layout.runs_of(stage):
-                self._save(stage, self.binding.runs[stage, rows, False], rows)
-            return
+        if self._done < self._known and stage.keeps and stage.draws and self.is_train:
+            raise ValueError(
+                "The model can't repeat its random draws for a second backward pass. Run it "
+                "forward again, or pass all the gradients or losses to one call of backward."
+            )
         self._take_over_totals()
         self._draw_seeds(stage)
         for turn in self._turns(stage):
@@ -227,10 +228,8 @@ class Step:
             # The program's next draws must not be those that followed the first pass.
             for share in self.layout.shares:
                 self._seed(len(self._stages), share)
-        self.pending, self._heads = False, {}
-        if not self.layout.direct:
-            self._kept.clear()
-            self._done = 0  # Another backward pass would need those arrays again.
+        # The pass has overwritten the activations, so another one must compute them again.
+        self.pending, self._heads, self._kept, self._done = False, {}, {}, 0
 
     def _turns(self, stage: Stage) -> Iterable[Sequence[Slice]]:
         """The stage's runs, in groups that are started together."""

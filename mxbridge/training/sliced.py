@@ -209,10 +209,9 @@ class StagedCall(autograd.Function):
         super().__init__()
         #: Those that need a gradient. A call with any is *chained*: the pass waits for its stages.
         self.inputs = _learning(traced)
-        self._prepared = model.prepare(traced, "add", self.inputs)
-        self._step, form = self._prepared.step(), self._prepared.form
-        self.slicer, self.order, self._is_spent = slicer, next(_ORDER), False
-        self._is_np = mx.is_np_shape()
+        prepared = model.prepare(traced, "add", self.inputs)
+        self._step, form = prepared.step(), prepared.form
+        self.slicer, self.order, self._is_np = slicer, next(_ORDER), mx.is_np_shape()
         self.is_synchronized = form.is_train and any(n.is_synchronized for n in form.graph.nodes)
         #: The trained parameters' own arrays, each with its ``grad_req``.
         pairs = itertools.product(traced.params, model.options.devices)
@@ -234,7 +233,7 @@ class StagedCall(autograd.Function):
         return list(outputs)
 
     def forward(self, token: NDArray) -> tuple[NDArray, ...]:
-        count = len(self._prepared.form.graph.network.outputs)
+        count = len(self._step.layout.program.graph.network.outputs)
         with mx.util.np_array(False):
             outputs = [self._step.span_outputs(n)[0].copyto(token.context) for n in range(count)]
         return tuple(for_gluon(outputs))
@@ -248,15 +247,7 @@ class StagedCall(autograd.Function):
 
     def run_stages(self, retain: bool) -> list[tuple[NDArray, NDArray]]:
         """Add to the parameters' gradients. Return each of ``inputs`` with its gradient."""
-        program = self._step.layout.program
-        if self._is_spent and any(stage.keeps for stage in program.stages):
-            if any(node.draws for node in program.graph.nodes):
-                raise ValueError(
-                    "This sliced block can't repeat its random draws for a second backward pass. "
-                    "Pass all losses to one autograd.backward()."
-                )
-            self._step = self._prepared.step()  # The first pass has overwritten the activations.
-        step, self._is_spent = self._step, True
+        step = self._step
         with _LOCK, autograd.pause(), mx.util.np_array(False):
             step.backward({n: [(step.layout.spans[0], h)] for n, h in enumerate(self._heads)})
             step.pending = retain
