@@ -253,6 +253,21 @@ def test_stored_version_1_states_still_open(source, tmp_path):
             assert rows_of(it) == [row for batch in batches for row in batch]
 
 
+def test_a_stored_state_between_two_batches_that_shared_rows_opens():
+    # Release 0.2 saved this after batches of 10 and 8 rows, and didn't say where it had cut.
+    settings = {"source": "DataLoader", "fields": ["0", "1"], "batch_size": 10, "samples": 22}
+    settings.update({"last_batch": "keep", "num_batches": None, "row shapes": [[3], []]})
+    settings.update({"sampler": "SequentialSampler", "sampler last_batch": "keep"})
+    settings["cut for"] = [10, 1.0, 1.0, 1.0, 1.0]
+    state = {"version": 1, "epoch": 0, "step": 2, "settings": settings, "offset": 1, "skip": 1}
+    state["lap"] = {"seed": 2957044694, "number": 0, "rollover": []}
+    loader = DataIterLoader(loader_of(22, 10), ctx=[mx.cpu(n) for n in range(4)])
+    loader.load_state_dict(state)
+    assert list(map(contents, loader)) == [[[18], [19], [20], [21]]]
+    with pytest.raises(ValueError, match="cut for"):
+        DataIterLoader(loader_of(22, 10), ctx=[mx.cpu(0), mx.cpu(1)]).load_state_dict(state)
+
+
 JOB = """
     import json, os, signal, sys
     import mxnet as mx, numpy as np
