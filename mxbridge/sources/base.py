@@ -144,11 +144,11 @@ def other_order(name: str) -> ValueError:
     )
 
 
-def check_order(name: str, plan: PassPlan, skip: int, checksum: int) -> None:
+def check_order(name: str, plan: PassPlan, skip: int, **checksums: int) -> None:
     """Note how a pass begins, and refuse a position in a pass that began differently."""
-    if skip and plan.get("checksum", checksum) != checksum:
+    if skip and any(plan.get(key, own) != own for key, own in checksums.items()):
         raise other_order(name)
-    plan["checksum"] = checksum
+    plan.update(checksums)
 
 
 def taken_over(name: str) -> RuntimeError:

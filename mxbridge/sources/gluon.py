@@ -190,7 +190,7 @@ class SamplerOrder:
         head = list(itertools.islice(batches, None if drawn else 1))
         self._sizes = list(map(len, head)) if drawn else []
         checksum = zlib.crc32(" ".join(str(row) for batch in head[:1] for row in batch).encode())
-        check_order(type(sampler).__name__, plan, skip, checksum)
+        check_order(type(sampler).__name__, plan, skip, checksum=checksum)
         batches = itertools.chain(head, batches)
         if sum(1 for _ in itertools.islice(batches, skip)) < skip:
             raise too_short("DataLoader", skip)

@@ -20,6 +20,8 @@ from .last_batch import LastBatch, joined
 Place = Tuple[PassPlan, int, int]
 #: A batch, the error that stands in a batch's place, or None for the end of the pass.
 Item = Optional[Union[Batch, Exception]]
+#: The values of each field that a plan's checksums take in. Release 0.2 saved only the first.
+_CHECKSUMS = {"checksum": 4096, "whole checksum": None}
 
 
 class Pipeline:
@@ -147,7 +149,8 @@ class Pass:
         """Read up to a place, and check on the way that the pass begins as it did before."""
         (plan, offset, cut), name = place, self.description.name
         if not self.description.seeks and isinstance(first := self.look(0), Batch):
-            check_order(name, plan, offset or cut, self._checksum(first))
+            sums = {key: self._checksum(first, most) for key, most in _CHECKSUMS.items()}
+            check_order(name, plan, offset or cut, **sums)
         while self.place[1] < offset and isinstance(item := self.look(0), Batch):
             if item.offset > offset:  # The batches in between were empty.
                 break
@@ -159,12 +162,12 @@ class Pass:
             raise too_short(name, offset)
         self.place = place
 
-    def _checksum(self, batch: Batch) -> int:
+    def _checksum(self, batch: Batch, most: int | None) -> int:
         total = 0
         for name, array in zip(batch.names, batch.arrays):
             if name not in self._pipeline.fields.generated and isinstance(array, NDArray):
                 values = arrays.csr_parts(array)[1] if arrays.is_csr(array) else array
-                total = zlib.crc32(arrays.as_numpy(values).reshape(-1)[:4096].data, total)
+                total = zlib.crc32(arrays.as_numpy(values).reshape(-1)[:most].data, total)
         return total
 
 
@@ -174,8 +177,8 @@ def open_pass(pipeline: Pipeline, place: Place, begun: Pass | None = None) -> Pa
     :param begun: A pass that has delivered nothing yet. A generator has no other pass to replay.
     """
     plan, offset, _ = place
-    # A plan with nothing but a checksum has nothing to restore.
-    reusable = begun and not begun.description.seeks and plan.keys() <= {"checksum"}
+    # A plan with nothing but checksums has nothing to restore.
+    reusable = begun and not begun.description.seeks and plan.keys() <= _CHECKSUMS.keys()
     current = begun if begun and reusable else Pass(pipeline, plan, offset)
     first = current.look(0)
     if isinstance(first, Batch) and not pipeline.started:

@@ -253,6 +253,15 @@ def test_stored_version_1_states_still_open(source, tmp_path):
             assert rows_of(it) == [row for batch in batches for row in batch]
 
 
+def test_another_order_is_noticed_in_rows_that_begin_alike():
+    images = np.zeros((12, 100, 100))
+    images[:, 50, 50] = range(12)
+    it, resumed = (DataIterLoader(mx.io.NDArrayIter(images, None, 4, True)) for _ in range(2))
+    next(iter(it))
+    with pytest.raises(ValueError, match="can't reproduce the order"):
+        resumed.load_state_dict(it.state_dict())
+
+
 def test_a_stored_state_between_two_batches_that_shared_rows_opens():
     # Release 0.2 saved this after batches of 10 and 8 rows, and didn't say where it had cut.
     settings = {"source": "DataLoader", "fields": ["0", "1"], "batch_size": 10, "samples": 22}
