@@ -78,7 +78,7 @@ def join(pieces: Sequence[tuple[Any, int, int]], axis: int) -> Any:
         joined = host.duplicate(parts[0])
     else:
         shape = with_length(parts[0].shape, axis, sum([part.shape[axis] for part in parts]))
-        joined = np.concatenate(parts, axis, host.empty(shape, parts[0].dtype))
+        joined = np.concatenate(parts, axis, host.empty(shape, np.result_type(*parts)))
     owner = host.owner(joined) if isinstance(first, nd.NDArray) else None
     return joined if owner is None else owner
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Hashable, Iterator, Sequence
+from typing import Any, Hashable, Iterable, Iterator, Sequence
 
 from mxnet import nd
 from mxnet.image import ImageDetIter, ImageIter
@@ -24,8 +24,8 @@ class DataIterSource(Source):
         self._iterator, self._name = iterator, type(iterator).__name__
         self._records = DataBatchReader(iterator, stated)
         self._is_stock = type(iterator) in _NEW_ARRAYS_EACH_BATCH
-        #: A roll_over iterator has been read, so ``pad`` counts real rows.
-        self._rolls_over = False
+        #: A roll_over iterator has been read, so ``pad`` counts real rows; or one that shuffles.
+        self._rolls_over = self._shuffles = False
         #: What gives a pass's batches; None until the class's own __iter__ has made it.
         self._new_items: Any = None if inspection.iterates_apart(iterator) else iterator
         self._items, self._in_mid_pass = self._new_items, False
@@ -40,7 +40,7 @@ class DataIterSource(Source):
             identity={"samples": inspection.rows_in(iterator)},
             steady=self._is_stock,
             continues=self._rolls_over,
-            shuffles=self._is_stock and bool(iterator.shuffle),
+            shuffles=self._shuffles,
         )
 
     def read(self, plan: PassPlan, skip: int) -> Iterator[Batch]:
@@ -52,24 +52,32 @@ class DataIterSource(Source):
     def _batches(self, resets: bool = True) -> Iterator[Batch]:
         if resets and self.early is None and not inspection.at_start(self._iterator):
             self._reset()
-        held, given = (
-            [(each, inspection.cursor_of(each)) for each in inspection.held_by(self._iterator)],
-            0,
-        )
-        while (item := self._next()) is not None:
-            # An iterator that the class holds counts only once its cursor has moved.
-            moving = [
-                each for each, start in held if start is None or inspection.cursor_of(each) != start
-            ]
-            self._rolls_over = self._rolls_over or any(map(inspection.rolls_over, moving))
+        held = inspection.held_by(self._iterator)
+        # An iterator that the class holds counts only once its cursor has moved.
+        inner = [each for each in held[1:] if inspection.cursor_of(each) is not None]
+        self._note(each for each in held if each is held[0] or inspection.cursor_of(each) is None)
+        cursors, given = list(map(inspection.cursor_of, inner)), [0] * len(inner)
+        moved: list[int] = []
+        ahead: list[DataBatch | None] = []
+        while (item := ahead.pop() if ahead else self._next()) is not None:
+            before, cursors = cursors, list(map(inspection.cursor_of, inner))
+            moved = [n for n in range(len(inner)) if cursors[n] != before[n]] or moved
+            self._note(inner[n] for n in moved)
             batch = self._records.read(item, trim=not self._rolls_over, copy=not self._is_stock)
-            given += batch.rows
-            for inner in moving[1:]:  # The class may have dropped its iterator's pad.
-                if 0 < (filler := inspection.filler_in(inner, given)) < batch.rows:
-                    batch = join([(batch, 0, batch.rows - filler)], self._records.axes)
-                    break
+            for number in moved:
+                given[number] += batch.rows
+            # The class may have dropped its iterators' pad, or restart a short one beside others.
+            fillers = [inspection.filler_in(inner[n], given[n]) for n in moved]
+            ahead = [self._next()] if any(fillers) and not all(fillers) else []
+            if 0 < max(fillers, default=0) < batch.rows and ahead in ([], [None]):
+                batch = join([(batch, 0, batch.rows - max(fillers))], self._records.axes)
             if batch.rows:
                 yield batch
+
+    def _note(self, read: Iterable[Any]) -> None:
+        for each in read:
+            self._rolls_over |= inspection.rolls_over(each)
+            self._shuffles |= inspection.shuffles(each)
 
     def _reset(self) -> None:
         while self._in_mid_pass and inspection.kind_of(self._iterator, "nvidia"):

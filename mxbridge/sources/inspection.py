@@ -7,6 +7,7 @@ import inspect
 import itertools
 import threading
 import weakref
+from types import ModuleType
 from typing import Any, Iterator
 
 from mxnet.image import ImageDetIter, ImageIter
@@ -22,6 +23,9 @@ _CURSORS = {
     ImageDetIter: "cur",
     BucketSentenceIter: "curr_idx",
 }
+_CONTAINERS = list, tuple, dict
+# A search looks into so many objects, and at so many members of a container.
+_MOST_OBJECTS, _MOST_MEMBERS = 2048, 64
 # By identity, since a user's class may define __eq__, or have no hash.
 _NOTES: dict[int, dict[object, Any]] = {}
 
@@ -82,37 +86,44 @@ def held_by(iterator: Any, resized: bool = False) -> list[Any]:
 
     :param resized: Look inside a ResizeIter too, whose passes are not those of its iterator.
     """
-    found = {id(iterator): iterator}
-    for each in (queue := [iterator]):
-        if isinstance(each, ResizeIter) and not resized:
-            continue
-        for value in list(getattr(each, "__dict__", {}).values()):
-            values = value.values() if isinstance(value, dict) else value
-            for inner in values if isinstance(value, (list, tuple, dict)) else [value]:
-                if not hasattr(type(inner), "reset"):
-                    break  # It may be a list of millions of samples.
-                if id(inner) not in found and acts_as_data_iter(inner):
-                    queue.append(found.setdefault(id(inner), inner))
-    return queue
+    inside = _inside(iterator, () if resized else (ResizeIter,))
+    return [iterator, *(e for e in inside if hasattr(type(e), "reset") and acts_as_data_iter(e))]
 
 
 def holds_record_reader(dataset: object) -> bool:
     """Threads that share one of MXNet's record readers get each other's records."""
+    return any(isinstance(each, MXRecordIO) for each in _inside(dataset, ()))
 
-    def members(thing: Any) -> Iterator[object]:
-        inside = thing if isinstance(thing, (list, tuple, dict)) else getattr(thing, "__dict__", ())
-        return itertools.islice(inside.values() if isinstance(inside, dict) else inside, 64)
 
-    found, level = {id(dataset): dataset}, [dataset]
-    for _ in range(6):
-        new = {id(each): each for old in level for each in members(old) if id(each) not in found}
-        found, level = {**found, **new}, list(new.values())
-    return any(isinstance(each, MXRecordIO) for each in found.values())
+def _inside(thing: object, closed: tuple[type, ...]) -> list[Any]:
+    """What an object's attributes and containers hold, nearest first. Ours are not looked into."""
+    seen, queue = {id(thing)}, [thing]
+    for each in itertools.islice(queue, _MOST_OBJECTS):
+        kind = type(each)
+        is_ours = kind.__module__.startswith("mxbridge.") and each is not thing
+        if is_ours or issubclass(kind, (ModuleType, type, *closed)):
+            continue
+        holder: Any = each if issubclass(kind, _CONTAINERS) else getattr(each, "__dict__", ())
+        members = holder.values() if isinstance(holder, dict) else holder
+        # A container may have millions of samples, unless it is one of iterators.
+        whole = holder is not each or hasattr(type(next(iter(members), None)), "reset")
+        for member in list(itertools.islice(members, None if whole else _MOST_MEMBERS)):
+            holds = issubclass(type(member), _CONTAINERS) or type(member).__dictoffset__
+            if holds and id(member) not in seen:
+                seen.add(id(member))
+                queue.append(member)
+    return queue[1:]
 
 
 def rolls_over(iterator: Any) -> bool:
     """Whether ``pad`` counts real rows that were left over from the pass before."""
     return getattr(iterator, "__dict__", {}).get("last_batch_handle") == "roll_over"
+
+
+def shuffles(iterator: Any) -> bool:
+    """Whether one of MXNet's iterators, or a subclass, draws an order of its own."""
+    asked = isinstance(iterator, (NDArrayIter, ImageIter)) and getattr(iterator, "shuffle", False)
+    return bool(asked) or isinstance(iterator, BucketSentenceIter)
 
 
 def cursor_of(iterator: Any) -> int | None:

@@ -43,7 +43,9 @@ class IterableSource(Source):
         elif not kind_of(iterable, "deep500"):  # Deep500's len() leaves out a short last batch.
             own = own._replace(length=Length(len_of(iterable)))
         repeats = type(iterable) is itertools.repeat and operator.length_hint(iterable, -1) < 0
+        inner = getattr(self._sampler, "_sampler", None)
         own = own._replace(
+            shuffles=own.shuffles or kind_of(inner, "mxnet", "RandomSampler"),
             rereads=type(iterable) in (list, tuple),
             endless=repeats or type(iterable) is itertools.cycle,
             background=any(getattr(iterable, name, 0) for name in ("num_workers", "_num_workers")),

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import types
 import weakref
 
 import mxnet as mx
@@ -74,6 +75,57 @@ def test_a_class_that_drops_its_iterators_pad_gives_each_row_once(kind, rows, tm
     }
     loader = DataIterLoader(Forgetful(makers[kind]()))
     assert [rows_of(loader) for _ in range(3)] == [list(range(rows))] * 3
+
+
+@pytest.mark.parametrize(
+    ("put", "get"),
+    [
+        (lambda it: {"path": "x.csv", "it": it}, lambda held: held["it"]),
+        (lambda it: [(it, 0.5)], lambda held: held[0][0]),
+        (lambda it: types.SimpleNamespace(it=it), lambda held: held.it),
+        (lambda it: [*(Feed([]) for _ in range(99)), it], lambda held: held[-1]),
+    ],
+)
+def test_an_iterator_is_found_in_any_container_or_helper(put, get, tmp_path):
+    class Deep(Holder):
+        used = property(lambda self: get(self.held))
+
+        def __init__(self):
+            Feed.__init__(self, [], held=put(csv(tmp_path, 10, 4)))
+
+    loader = DataIterLoader(Deep())
+    assert [rows_of(loader) for _ in range(3)] == [list(range(10))] * 3
+
+
+@pytest.mark.parametrize(("rows", "beside"), [(24, 10), (22, 10), (10, 24), (10, 10)])
+def test_the_filler_of_an_iterator_that_is_restarted_beside_another_costs_no_row(rows, beside):
+    class TwoDomains(Forgetful):
+        def next(self):
+            batch = super().next()
+            if next(self.other, None) is None:
+                self.other.reset()
+                next(self.other)
+            return batch
+
+    loader = DataIterLoader(TwoDomains(in_memory(rows), other=in_memory(beside)))
+    assert [rows_of(loader) for _ in range(3)] == [list(range(rows))] * 3
+
+
+def test_a_class_that_chains_iterators_and_drops_their_pad_gives_each_row_once():
+    class Chain(Feed):
+        def __iter__(self):
+            for part in self.parts:
+                part.reset()
+                yield from (mx.io.DataBatch(batch.data, batch.label) for batch in part)
+
+    loader = DataIterLoader(Chain([], parts=[in_memory(10), in_memory(7)]))
+    assert [rows_of(loader) for _ in range(2)] == [[*range(10), *range(7)]] * 2
+
+
+def test_rows_that_move_into_a_batch_of_another_type_keep_their_values():
+    batches = [np.arange(4, dtype="int32"), np.array([2**33 + 5])]
+    *_, last = DataIterLoader(batches, ctx=[mx.cpu(0), mx.cpu(1)])
+    assert [share.asnumpy().tolist() for share in last] == [[3], [2**33 + 5]]
 
 
 def test_a_class_that_cuts_off_the_next_passs_first_rows_is_refused(tmp_path):

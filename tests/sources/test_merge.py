@@ -417,6 +417,10 @@ def test_samplers_in_a_nested_merge_are_brought_to_one_epoch():
         lambda: DataLoader(np.arange(10), 4, shuffle=True),
         lambda: mx.io.NDArrayIter(np.arange(10), batch_size=4, shuffle=True),
         lambda: DataIterLoader(DataLoader(np.arange(10), 4, shuffle=True)),
+        lambda: type("Own", (mx.io.NDArrayIter,), {})(np.arange(10), None, 4, shuffle=True),
+        lambda: type("Own", (DataLoader,), {"__iter__": lambda self: DataLoader.__iter__(self)})(
+            np.arange(10), 4, shuffle=True
+        ),
     ],
 )
 def test_a_source_that_shuffles_by_itself_is_merged_with_no_other(shuffled):
