@@ -62,6 +62,12 @@ class Layers:
                 break
         self.base = dataset
 
+    def sample(self, index: Any) -> Any:
+        """The base's sample, before any transform."""
+        for selection in self._selections:
+            index = selection.item(index)
+        return self.base[index]
+
     def locate(self, indices: Any) -> np.ndarray | None:
         """The base's rows; None if any is negative or out of range, for the dataset to judge."""
         rows = _as_array(indices)

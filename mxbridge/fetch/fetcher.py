@@ -16,12 +16,13 @@ from ..batch.record import Batch, unpack
 from . import datasets
 from .collate import SampleError, collate, each, faster
 from .datasets import EncodedImages, Layers, Unknown
-from .transforms import Chain, Transforms, to_gluon
+from .transforms import Chain, Transforms, mended, to_gluon
 
 
 class Fetcher:
     def __init__(self, dataset: Any, batchify_fn: Any) -> None:
-        self._dataset = datasets.by_position(dataset)
+        dataset = datasets.by_position(dataset)
+        self._sample: Callable[[Any], Any] = dataset.__getitem__
         #: Fields are the samples stacked along axis 0, in new arrays.
         self.stacks = batchify_fn in (default_batchify_fn, default_mp_batchify_fn)
         ours = collate if self.stacks else faster(batchify_fn)
@@ -30,8 +31,10 @@ class Fetcher:
         self.quick = False
         self._whole: Callable[[np.ndarray], Any] | None = None
         try:
-            self._layers = Layers(self._dataset)
-            self.path, self.reason = "whole-batch", "; ".join(self._plan(self._layers))
+            self._layers = layers = Layers(dataset)
+            if (own := _mended(layers.transforms)) != layers.transforms:
+                self._sample = lambda index: _transformed(own, layers.sample(index))
+            self.path, self.reason = "whole-batch", "; ".join(self._plan(layers))
         except Unknown as why:
             self.path, self.reason = "ordinary", str(why)
 
@@ -39,7 +42,7 @@ class Fetcher:
         try:
             if self._whole is not None and (rows := self._layers.locate(indices)) is not None:
                 return unpack(self._whole(rows), len(rows), self._owned)
-            samples = each(self._dataset.__getitem__, indices)
+            samples = each(self._sample, indices)
             return unpack(self._batchify(samples), len(samples), self._owned)
         except Exception as error:
             cause, at = (error.__cause__, error.args) if type(error) is SampleError else (error, ())
@@ -77,7 +80,7 @@ class Fetcher:
     def _plan_images(self, encoded: EncodedImages, transforms: Transforms) -> list[str]:
         chained = self.stacks and all(first for _, first in transforms)
         chain = Chain([step for step, _ in transforms], one_shape=False)
-        transform, batchify = functools.partial(_transformed, transforms), self._batchify
+        transform, batchify = functools.partial(_transformed, _mended(transforms)), self._batchify
 
         def whole(rows: np.ndarray) -> Any:
             with contextlib.closing(encoded.load(rows.tolist())) as groups:
@@ -130,6 +133,10 @@ def _in_groups(chain: Chain, groups: Iterable[list[Any]], count: int) -> Any:
 
     images = chain.on_groups(map(firsts, groups), count)
     return (images, *collate(others)) if any(others) else images
+
+
+def _mended(transforms: Transforms) -> Transforms:
+    return [(mended(transform), first) for transform, first in transforms]
 
 
 def _transformed(transforms: Transforms, sample: Any) -> Any:

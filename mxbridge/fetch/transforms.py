@@ -156,6 +156,15 @@ def to_gluon(image: Any) -> Any:
     return as_input(image) if isinstance(image, (np.ndarray, mx.nd.NDArray)) else image
 
 
+def mended(transform: Step) -> Step:
+    """A transform for one sample at a time, which keeps the pixels that MXNet would leave out."""
+    steps = [*_flatten([transform])]
+    if not any(type(s) in (*_FLIPS, *_JITTERS) or _name(s) == "RandomApply" for s in steps):
+        return transform
+    run = _compile(steps)
+    return run if _why_foreign(steps[-1]) else lambda image: to_gluon(run(image))
+
+
 def _flatten(transforms: Iterable[Any]) -> Iterator[Step]:
     for transform in transforms:
         if type(transform) in _CONTAINERS and not _has_hooks(transform):

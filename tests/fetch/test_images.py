@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from image_support import KINDS, encode, noise, write_images
 from mxnet.gluon.data import ArrayDataset, DataLoader, SimpleDataset, vision
 from mxnet.gluon.data.vision import transforms as T
+from PIL import Image
 from same_bits import bits, check_same, seed
 from support import run
 
@@ -186,6 +187,26 @@ def test_a_flip_keeps_the_middle_of_an_odd_side(extra):
     chain = T.Compose([T.RandomFlipLeftRight(), *extra])
     (batch,) = DataIterLoader(DataLoader(dataset.transform_first(chain), 16))
     assert {row.tobytes() for row in batch.asnumpy()} == {image.tobytes(), image[:, ::-1].tobytes()}
+
+
+@pytest.mark.parametrize("encoded", [False, True])
+@pytest.mark.parametrize("own", ["batchify_fn", "transform"])
+def test_a_flip_keeps_the_middle_beside_functions_of_the_users_own(own, encoded, tmp_path):
+    image, chain = noise(5, 7), T.Compose([T.RandomFlipLeftRight(), T.Cast("int32")])
+    dataset = ArrayDataset(mx.nd.array([image] * 24, dtype="uint8"), np.zeros(24))
+    if encoded:
+        (tmp_path / "class").mkdir()
+        for number in range(24):
+            Image.fromarray(image).save(tmp_path / f"class/{number}.png")
+        dataset = vision.ImageFolderDataset(str(tmp_path))
+    dataset, stack = dataset.take(16).transform_first(chain), None
+    if own == "transform":
+        dataset = dataset.transform(lambda x, y: (x, y))
+    else:
+        stack = lambda samples: (mx.nd.stack(*[x for x, _ in samples]), np.zeros(16))  # noqa: E731
+    [(batch, _)] = DataIterLoader(DataLoader(dataset, 16, batchify_fn=stack))
+    found = {row.tobytes() for row in batch.asnumpy().astype("uint8")}
+    assert found == {image.tobytes(), image[:, ::-1].tobytes()}
 
 
 @pytest.mark.parametrize(
