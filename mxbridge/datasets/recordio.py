@@ -357,12 +357,14 @@ class RecordPart:
         ordered = np.sort(offsets)
         if (ordered[1:] == ordered[:-1]).any() and (found := self._walk())[-1] > ordered[-1]:
             starts = np.maximum.accumulate(np.where(offsets, 0, np.resize(found, len(self))))
-            if not np.array_equal(offsets + starts, found):
+            if np.array_equal(offsets + starts, found):
+                offsets[:] = found
+            # A subset may repeat lines too, but among records of one size it looks the same.
+            elif not np.isin(offsets, found).all() or not np.diff(found, 2).any():
                 raise ValueError(
                     f"{self._index} repeats offsets and omits the last record, as if several "
                     f"indexes had been joined. Pass the parts as a list, or {_WITHOUT_INDEX}"
                 )
-            offsets[:] = found
 
     def _damaged(self, row: int, problem: str) -> ValueError:
         return ValueError(

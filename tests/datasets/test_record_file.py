@@ -109,6 +109,13 @@ def test_a_line_may_be_repeated(tmp_path):
     assert list(RecordFile(path)) == SOME * 2
 
 
+def test_a_subset_may_repeat_lines(tmp_path):
+    path, rows = write_bytes(tmp_path, SOME), [0, 1, 0, 3, 3]
+    lines = index_of(path).read_text().splitlines(keepends=True)
+    index_of(path).write_text("".join(lines[row] for row in rows))
+    assert list(RecordFile(path)) == [SOME[row] for row in rows]
+
+
 PARTS = st.lists(st.lists(st.binary(max_size=5), max_size=4), min_size=1, max_size=4)
 
 
