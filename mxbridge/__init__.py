@@ -6,6 +6,7 @@ so the samplers and the record classes work where MXNet is absent.
 
 from __future__ import annotations
 
+import concurrent.futures.thread as _  # noqa: F401  (it refuses to load after the main thread ends)
 import importlib as _importlib
 from typing import TYPE_CHECKING, Any
 

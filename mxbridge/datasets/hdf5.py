@@ -284,7 +284,7 @@ def _packing(array: h5py.Dataset, where: _Column, unpack: bool | None) -> dict[s
             f"{where} holds packed values, with a scale_factor or an add_offset. Pass unpack=True "
             "for the real values, or unpack=False for the stored ones."
         )
-    return found if packed and unpack else {}
+    return found if unpack and (packed or found.keys() - _NEUTRAL) else {}
 
 
 def _filters(array: h5py.Dataset) -> dict[int, str]:
@@ -533,7 +533,8 @@ class _SlabCache:
             for start in range(0, len(wanted), self._count):
                 wave = wanted[start : start + self._count]
                 turns = itertools.islice(self._turns, len(wave))
-                if column.inflatable and len(wave) > 1:
+                # No thread starts after the main one has ended.
+                if column.inflatable and len(wave) > 1 and threading.main_thread().is_alive():
                     with ThreadPoolExecutor(_THREADS) as threads:
                         list(threads.map(load, turns, wave))
                 else:

@@ -238,3 +238,10 @@ def test_packed_netcdf_values_are_refused_or_unpacked_by_each_files_own_scale(pa
     for x, y in dataset[:], dataset[:]:
         np.testing.assert_array_equal(x, [np.nan, 9, 11.5, 32769 / 4, 65534 / 4, np.nan])
         assert (y.dtype, y.tolist()) == (np.int32, stored * 2)
+
+
+def test_unpacking_finds_missing_and_unsigned_values_without_a_scale(path):
+    with h5py.File(path, "w") as file:
+        attributes = {"_FillValue": np.int8([-1]), "_Unsigned": np.bytes_("true")}
+        file.create_dataset("x", data=np.int8([-1, -56, 3])).attrs.update(attributes)
+    np.testing.assert_array_equal(HDF5Dataset(path, "x", unpack=True)[:], [np.nan, 200, 3])

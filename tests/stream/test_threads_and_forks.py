@@ -10,7 +10,7 @@ import mxnet as mx
 import numpy as np
 import pytest
 from mxnet.gluon.data import DataLoader
-from support import Feed, Rows, csv, cut, ids_of, loader_of, rows_of, table
+from support import Feed, Rows, csv, cut, ids_of, loader_of, rows_of, run, table
 
 from mxbridge import DataIterLoader, DataLoaderIter
 from mxbridge.stream.prefetch import ReadAhead
@@ -190,3 +190,21 @@ def test_workers_start_beside_a_thread_that_queues_operators():
     with DataIterLoader(DataLoader(data, 64), prefetch=4) as training:
         for _ in training:
             assert [x.asnumpy().mean() for x in DataIterLoader(validation)] == [0.5]
+
+
+def test_a_thread_may_begin_to_load_after_the_main_one_has_ended(tmp_path):
+    code = """
+        import threading, h5py, mxnet as mx, numpy as np
+
+        with h5py.File("a.h5", "w") as file:
+            file.create_dataset("x", data=np.ones((2048, 64)), chunks=(256, 64), compression="gzip")
+
+        def train():
+            threading.main_thread().join()
+            loader = mx.gluon.data.DataLoader(mxbridge.HDF5Dataset("a.h5", "x"), 1024)
+            print(sum(map(len, mxbridge.DataIterLoader(loader))))
+
+        threading.Thread(target=train).start()
+    """
+    done = run(tmp_path, code)
+    assert done.stdout == "2048\n", done.stderr
