@@ -24,6 +24,7 @@ from .trial import AT_MOST, CURVES, Curve, Reading, footprint, try_out
 _DYNAMIC = 1.6, 1.3
 # The states of a GPU's random generators, which no trial touches.
 _GENERATORS = 8 << 20
+_WINDOW = "kernel", "stride", "dilate", "pad"
 # The GPUs on which each set of operators has run.
 _WARMED_UP: set[Hashable] = set()
 
@@ -59,12 +60,16 @@ class Search:
         self._most = [layout.sizes_on(each)[-1] for each in self._busy]
         graph = layout.program.graph
         self._weights = sum(graph.bytes_of((graph.network.variables[n], 0)) for n in graph.weights)
-        outline = (
-            [(node.op, node.inputs) for node in graph.nodes],
-            list(graph.weights.values()),
-        )
+        outline = [(node.op, node.inputs) for node in graph.nodes], list(graph.weights.values())
         trained = [name in layout.program.requests for name in graph.network.arguments]
+        #: Checkpoints know their slice sizes by this.
         self._outline = zlib.crc32(repr((outline, trained)).encode())
+        # Other numbers, such as a Reshape's, change with a bucket and show in the footprint.
+        attributes = (pair for node in graph.nodes for pair in node.attrs.items())
+        settings = [
+            (name, text) for name, text in attributes if text.isidentifier() or name in _WINDOW
+        ]
+        self._variant = hash((*settings, *graph.types.values()))
 
     def best(self, fair: bool) -> tuple[Plan, Way] | None:
         """The whole share, then the whole share recomputed, and then the largest slices."""
@@ -296,9 +301,9 @@ class Search:
         )
 
     def _curve(self, layout: Layout) -> Curve:
-        device_type = self._devices[0].device_type
-        key = self._outline, layout.kind, layout.workspace, self._is_train, device_type
-        return CURVES.setdefault(key, Curve(gpu.PAGE * gpu.is_gpu(self._devices[0])))
+        device_type, error = self._devices[0].device_type, gpu.PAGE * gpu.is_gpu(self._devices[0])
+        way = layout.kind, layout.workspace, self._is_train, device_type
+        return CURVES.setdefault((self._outline, self._variant, way), Curve(error))
 
     def _bound(self, size: int) -> int:
         return AT_MOST * size + 4 * self._weights

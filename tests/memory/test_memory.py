@@ -268,3 +268,14 @@ def test_trials_lose_none_of_the_work_that_the_programs_threads_queue(tmp_path):
 @pytest.mark.slow
 def test_outputs_of_many_sizes_leave_no_memory_behind_on_the_host():
     assert run_job("added_by_buckets") < 60  # Three of the widest outputs, which may overlap.
+
+
+def test_a_net_with_another_activation_is_not_planned_by_an_earlier_ones_trials():
+    def total(kind):
+        net = S.var("data")
+        for _ in range(8):
+            net = S.Activation(S.FullyConnected(net, num_hidden=61), kind)
+        plan = mxbridge.plan_memory(S.SoftmaxOutput(net), {"data": (2048, 8)}, ctx=mx.cpu(1))
+        return plan.devices[0].total
+
+    assert total("relu") * 1.3 < total("softsign")  # Softsign keeps its input as well.
