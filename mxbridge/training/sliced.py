@@ -236,6 +236,8 @@ class StagedCall(autograd.Function):
         count = len(self._step.layout.program.graph.network.outputs)
         with mx.util.np_array(False):
             outputs = [self._step.span_outputs(n)[0].copyto(token.context) for n in range(count)]
+            if self._step.pending and not self._step.layout.keeps:
+                self._step.copy_inputs()
         return tuple(for_gluon(outputs))
 
     def backward(self, *gradients: NDArray) -> NDArray:

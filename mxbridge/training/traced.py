@@ -10,6 +10,7 @@ import random
 import sys
 import threading
 import weakref
+from types import FunctionType
 from typing import Any, Callable, Collection, Hashable, Iterator, NamedTuple, Sequence
 
 import mxnet as mx
@@ -35,6 +36,7 @@ from ..slicing.step import Step
 from ..slicing.tracing import trace_of
 
 _MOST_PLANNERS, _SALTS, _ADAM = 8, itertools.count(), mx.optimizer.Adam()
+_KINDS = {"nd", "ndarray", "NDArray", "sym", "symbol", "Symbol"}
 
 
 class Untraceable(Exception):
@@ -55,9 +57,31 @@ def visit(block: Block, is_outermost: bool = False) -> Block:
     assert TRACING.blocks is not None
     if not is_outermost and (block._forward_hooks or block._forward_pre_hooks):
         raise Untraceable(f"{block.name} has a hook")
+    if not has_graph(block) and _tells_arrays_from_symbols(block):
+        raise Untraceable(f"{block.name} may treat arrays and symbols differently")
     holders = [each for each in (vars(block), *vars(block).values()) if type(each) in (list, dict)]
     TRACING.blocks.setdefault(block, [(each, each.copy()) for each in holders])
     return block
+
+
+def _tells_arrays_from_symbols(block: Block) -> bool:
+    """Code such as ``if F is nd`` takes another branch in a trace, and no guard can see that.
+
+    So this reads the names in the block's own code, and in the functions that those names lead to.
+    """
+    methods = (getattr(type(block), name, None) for name in ("forward", "hybrid_forward"))
+    for function in (queue := [each for each in methods if type(each) is FunctionType]):
+        names = function.__code__.co_names
+        if _is_users(function) and not _KINDS.isdisjoint(names):
+            return True
+        homes = vars(block), function.__globals__, *map(vars, type(block).__mro__)
+        found = (home[name] for home in homes for name in names if name in home)
+        queue += {each for each in found if _is_users(each)}.difference(queue)
+    return False
+
+
+def _is_users(function: object) -> bool:
+    return type(function) is FunctionType and not str(function.__module__).startswith("mxnet.")
 
 
 def _guard(owner: type, name: str, what: str, differs: Callable[[Any], bool]) -> None:

@@ -506,6 +506,50 @@ def test_a_call_and_a_block_that_are_dropped_hold_nothing(monkeypatch):
     assert [each() for each in made] == [None] * 3
 
 
+def halved_if_real(F, x):
+    return x / 2 if F is mx.nd else x
+
+
+class Asking(nn.HybridBlock):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = dense(), dense()
+
+    def hybrid_forward(self, F, x):
+        return self.second(self.between(self.first(x)))
+
+    def between(self, x):
+        return x * 3 if isinstance(x, mx.nd.NDArray) else x
+
+
+@both_forms
+@pytest.mark.parametrize(
+    "make",
+    [
+        Asking,
+        lambda: stack(dense(), nn.HybridLambda(halved_if_real), dense()),
+        lambda: Net(lambda F, layer, x: halved_if_real(F, layer(x)), dense()),
+    ],
+)
+def test_code_that_tells_arrays_from_symbols_takes_plain_gluons_branch(alike, make, hybrid):
+    alike(lambda run: run.train(run.block(make())), hybrid)
+
+
+def test_an_input_may_be_refilled_before_the_backward_pass(alike):
+    def loop(run):
+        net, buffer = run.block(stack(nn.HybridLambda(lambda F, x: x / 2), dense())), run.data(9, 4)
+
+        def loss_of(_):
+            first = net(buffer)
+            with autograd.pause():
+                buffer[:] = run.data(9, 4)
+            return first**2 + net(buffer)
+
+        run.train(loss_of)
+
+    alike(loop)
+
+
 def test_what_cannot_be_exact_is_refused():
     with pytest.raises(TypeError, match="Gluon Block"):
         mxbridge.sliced(mx.sym.var("data"), micro_batch=2)
