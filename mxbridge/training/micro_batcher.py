@@ -20,8 +20,10 @@ from ..memory.planner import Options
 from ..slicing.gradients import Gradients
 from ..slicing.rows import join, take
 from ..slicing.rules import Rows
+from ..sources.data_batch import descriptors, read_batch
 from ..sources.inspection import shadowed
 from .sliced import SCOPE, BlockSlicer
+from .sources import pad_is_filler
 from .traced import GluonModel, Traced, Untraceable, arrays_in, map_arrays
 
 
@@ -172,11 +174,16 @@ class MicroBatcher:
     def _axis(self, array: NDArray) -> int:
         return self._batch_axis % array.ndim if array.ndim > 1 else 0
 
+    def _layout(self, name: object, array: NDArray) -> str:
+        return "T" * self._axis(array) + "N"
+
     def _fields(self, batch: Any) -> list[Any]:
         """The batch's real rows as NDArrays, with the devices' shares joined."""
         pad = 0
         if isinstance(batch, mx.io.DataBatch):
-            batch, pad = [*batch.data, *(batch.label or ())], batch.pad or 0
+            declared, real_pad = descriptors(batch, "data"), not pad_is_filler(batch, True)
+            found = read_batch(batch, declared, None, ignore_pad=real_pad, stated=self._layout)
+            batch, pad = [*found.data, *found.label], found.pad
         elif not isinstance(batch, (tuple, list)):
             batch = batch.values() if isinstance(batch, Mapping) else [batch]
 

@@ -245,3 +245,20 @@ def test_a_traced_loss_follows_its_fields_types_and_may_leave_some_unused():
     for rows, expected in (np.ones((4, 2), "uint8"), 2), (np.full((4, 2), 0.75, "float32"), 1.5):
         losses = batcher.backward(lambda _, x: net(x.astype("float32")), (np.arange(4), rows))
         assert losses.asnumpy().ravel().tolist() == [expected] * 4
+
+
+def test_a_pad_that_counts_real_rows_drops_none():
+    net, ids = model(mx.cpu()), np.arange(10, dtype="float32")
+    batcher = mxbridge.MicroBatcher(net.collect_params(), mx.cpu(), micro_batch=2)
+
+    def rows_in(batch):
+        losses = batcher.backward(lambda x, y: net(x).sum(axis=1) * 0 + y, batch)
+        return losses.asnumpy().tolist()
+
+    rolling, trained = mx.io.NDArrayIter(ids[:, None], ids, 4, last_batch_handle="roll_over"), []
+    for _ in range(2):
+        trained += [row for batch in rolling for row in rows_in(batch)]
+        rolling.reset()
+    assert sorted(trained) == sorted([*ids] * 2)
+    arrays = [mx.nd.ones((3, 1))], [mx.nd.arange(3)]
+    assert rows_in(mx.io.DataBatch(*arrays, 1, provide_data=[("data", (4, 1))])) == [0, 1, 2]
