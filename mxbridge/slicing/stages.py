@@ -130,7 +130,9 @@ class Program:
         fresh = all(how == "write" and name in graph.weights for name, how in requests.items())
         fits = np.dtype("float16") not in graph.types.values()  # An undivided sum might overflow.
         lone = len(sources) == 1 and sources[0] in self.totals.keys() & self.trace.losses.keys()
-        return sources[0] if lone and fresh and fits else None
+        # SyncBatchNorm mixes the devices' gradients, and each device may have its own count.
+        apart = not any(node.is_synchronized for node in graph.nodes)
+        return sources[0] if lone and fresh and fits and apart else None
 
     def sizes_of(self, stage: Stage) -> list[int]:
         """The bytes of a stage's arrays for the graph's own number of rows, largest first."""
