@@ -6,7 +6,7 @@ import functools
 import itertools
 import weakref
 import zlib
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 import mxnet as mx
 from mxnet.executor import Executor
@@ -28,9 +28,8 @@ from ..slicing.rules import SUM, Rows
 from ..slicing.step import Parts, Snapshot, Step, after_queued_passes
 from ..slicing.totals import AddUp
 from ..slicing.tracing import Value, trace_of
-from . import allocation
+from . import allocation, store
 from .feeding import Case, Cases
-from .loops import Output
 from .sources import Fields, mismatch
 from .stock import in_legacy_mode, joining_axis
 
@@ -38,6 +37,13 @@ from .stock import in_legacy_mode, joining_axis
 _SMALL = 0.02
 # The backward pass of these never reads their output.
 _FORGETFUL = {"BlockGrad", "Convolution", "FullyConnected", "MakeLoss", "make_loss", "BatchNorm"}
+
+
+class Output(NamedTuple):
+    """One output, without filler: its parts in the rows' order, and the axes to join them on."""
+
+    parts: list[NDArray]
+    axes: tuple[int, ...] = (0,)
 
 
 class Job:
@@ -54,6 +60,10 @@ class Job:
         #: The group that ran the last batch. No other keeps a batch.
         self.latest: weakref.ref[SlicedGroup] | None = None
         self.has_predicted = False
+        #: The kvstore, if it runs the optimizer on weights of its own.
+        self.kvstore: Any = None
+        #: What the iterator being read declares, for batches that have no names of their own.
+        self.declared: Fields | None = None
 
     def share_account(self, other: Job) -> None:
         """For groups on the same weights, which then take turns in the same activations."""
@@ -62,9 +72,11 @@ class Job:
             self.account = other.account
 
     def follow(self, module: Any) -> None:
-        """Plan for a module's optimizer and kvstore, as they are now."""
-        optimizer, store, old = module._optimizer, module._kvstore, self.account.updates
-        kind, on_kvstore = getattr(store, "type", ""), bool(module._update_on_kvstore)
+        """Take a module's optimizer and kvstore, as they are now."""
+        optimizer, kvstore, old = module._optimizer, module._kvstore, self.account.updates
+        kind, on_kvstore = getattr(kvstore, "type", ""), bool(module._update_on_kvstore)
+        self.salt = getattr(optimizer, "num_update", 0)
+        self.kvstore = kvstore if on_kvstore else None
         if optimizer and (optimizer, kind) != (old.optimizer, old.kvstore):
             compressed = bool(getattr(module, "_compression_params", None))
             self.account.updates = Updates(optimizer, kind, on_kvstore, compressed)
@@ -203,6 +215,9 @@ class SlicedGroup(DataParallelExecutorGroup):
         arg_params = {name: array for name, array in arg_params.items() if name not in inputs}
         for device in range(len(self.contexts)):
             _Share(self, device).copy_params_from(arg_params, aux_params, allow_extra)
+        if self.job.kvstore is not None:
+            own = self.replicas[0].weights
+            store.follow(self.job.kvstore, {name: own[name] for name in arg_params if name in own})
         if self._case and not self.for_training:
             # For prediction, MKLDNN's fused operators keep copies of the weights.
             self.job.account.clear()
@@ -217,9 +232,7 @@ class SlicedGroup(DataParallelExecutorGroup):
         for device in range(len(self.contexts)):
             mon.install(_Share(self, device))
 
-    def forward(
-        self, data_batch: Any, is_train: bool | None = None, declared: Fields | None = None
-    ) -> None:
+    def forward(self, data_batch: Any, is_train: bool | None = None) -> None:
         job, is_train = self.job, self.for_training if is_train is None else bool(is_train)
         earlier, latest = self._case, job.latest() if job.latest else None
         if latest is not None:
@@ -227,14 +240,14 @@ class SlicedGroup(DataParallelExecutorGroup):
             latest._forget_batch()
         job.latest = weakref.ref(self)
         self._idle = getattr(data_batch, "repeated", False)
-        case, arrays = self._cases.of(data_batch, declared, is_train, self._idle)
+        case, arrays = self._cases.of(data_batch, job.declared, is_train, self._idle)
         if case is not earlier:
             self._describe(case.data, case.labels)
         step = self._new_step(case.form, case.inputs(arrays))
         if case.pad and not self._runs_short_batch(step):
             del step
             self._cases.forget()
-            self.forward(data_batch, is_train, declared)
+            self.forward(data_batch, is_train)
             return
         self._case, self._step = case, step
         self._labels = arrays[len(arrays) - case.label_count :]

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence, Union
+from typing import Any, Callable, Iterator, Mapping, Sequence, Union
 
 import mxnet as mx
 import numpy as np
@@ -22,36 +22,25 @@ from mxnet.ndarray import NDArray
 
 from ..batch import arrays
 from ..batch.casting import to_ndarray
+from ..memory.planner import Options
 from ..sources.base import taken_over
 from ..sources.inspection import shadowed
 from .checkpoint.saver import Saver, folder_for_fit
-from .sources import Fields, Inputs, OpenSource
+from .executor_group import Job, Output, SlicedGroup
+from .sources import Inputs, OpenSource
 from .stock import in_legacy_mode, joining_axis
 
 Callbacks = Union[Callable[..., Any], Sequence[Callable[..., Any]], None]
 RowIds = Union[Callable[[DataBatch], Mapping[str, NDArray]], None]
 
 
-class Output(NamedTuple):
-    """One output, without filler: its parts in the rows' order, and the axes to join them on."""
-
-    parts: list[NDArray]
-    axes: tuple[int, ...] = (0,)
-
-
 class Loops(BaseModule):
-    #: What the iterator being read declares. ``forward`` takes a batch's names from here, if the
-    #: batch has none of its own.
-    _declared: Fields | None = None
+    """What Module and BucketingModule share."""
+
+    _job: Job
     #: The sources that ``fit`` keeps open, with their workers and their places.
     _open_sources: Any = ()
     _inputs: Callable[[], Inputs]
-    #: The outputs of the last batch, given the ``pad`` that the batch reported.
-    _real_outputs: Callable[[int], list[Output]]
-    #: Refuses a short batch that the bound module couldn't train on.
-    _check_rows: Callable[[int], None]
-    #: Where predictions of so many bytes belong.
-    _result_context: Callable[[int], mx.Context]
 
     def fit(
         self,
@@ -99,11 +88,11 @@ class Loops(BaseModule):
             for source in [train_data] if eval_data is None else [train_data, eval_data]:
                 self._open_sources.append(stack.enter_context(self._opened(source)))
             train = self._open_sources[0]
-            stack.enter_context(shadowed(self, _declared=train.fields))
 
             self.bind(**train.shapes_to_bind(), for_training=True, force_rebind=force_rebind)
-            if last_rows := train.last_rows:
-                self._check_rows(last_rows)
+            stack.enter_context(shadowed(self._job, declared=train.fields))
+            if (last_rows := train.last_rows) and (group := self._own_group()):
+                group.check_rows(last_rows)
             if monitor is not None:
                 self.install_monitor(monitor)
             self.init_params(
@@ -232,6 +221,20 @@ class Loops(BaseModule):
             return found
         return found[0][0] if len(found[0]) == 1 and not always_output_list else found[0]
 
+    def forward_backward(self, data_batch: Any) -> None:
+        with shadowed(self._job, at_once=True):
+            super().forward_backward(data_batch)
+
+    def _new_job(self, options: Options, group2ctxs: Any) -> Job:
+        if options.memory_limit is not None and group2ctxs:
+            raise ValueError("memory_limit can't plan for group2ctxs. Use micro_batch.")
+        return Job(options)
+
+    def _own_group(self) -> SlicedGroup | None:
+        """The current executor group, unless a subclass has bound one of its own."""
+        group = vars(self).get("_curr_module", self)._exec_group
+        return group if isinstance(group, SlicedGroup) else None
+
     def _forward_each(
         self, data: Any, count: int | None, reset: bool, row_ids: RowIds, labelled: bool = False
     ) -> Any:
@@ -242,7 +245,7 @@ class Loops(BaseModule):
             for number, batch in enumerate(source.first_batches(count, reset)):
                 if getattr(batch, "repeated", False):
                     continue
-                with shadowed(self, _declared=declared):
+                with shadowed(self._job, declared=declared):
                     self.prepare(batch, sparse_row_id_fn=row_ids)
                     self.forward(batch, is_train=False)
                 yield number, batch
@@ -256,7 +259,12 @@ class Loops(BaseModule):
     @in_legacy_mode
     def _on_host(self, batch: DataBatch) -> list[Output]:
         """Complete copies, which also keep a loop over batches from outrunning the engine."""
-        outputs = self._real_outputs(getattr(batch, "pad", None) or 0)
+        own = type(self).get_outputs.__module__.startswith(("mxbridge.", "mxnet."))
+        if own and (group := self._own_group()):
+            outputs = [group.output(index) for index in range(len(self.output_names))]
+        else:  # A subclass's outputs are trimmed as stock does.
+            pad = getattr(batch, "pad", None) or 0
+            outputs = [Output([each[: len(each) - pad]]) for each in self.get_outputs()]
         return [Output([_joined([part], 0) for part in parts], axes) for parts, axes in outputs]
 
     @in_legacy_mode
@@ -267,7 +275,8 @@ class Loops(BaseModule):
             batches = [[first._replace(parts=parts) for first, parts in own_parts]]
         found = [[_joined(each.parts, joining_axis(*each)) for each in own] for own in batches]
         size = sum(each.size * each.dtype().itemsize for own in found for each in own)
-        return [[each.as_in_context(self._result_context(size)) for each in own] for own in found]
+        place = self._job.options.devices[0] if self._job.has_room_for(size) else mx.cpu()
+        return [[each.as_in_context(place) for each in own] for own in found]
 
     def _opened(self, source: Any, labelled: bool = True, reset: bool = True) -> Any:
         """A context for the source: as ``fit`` has it open, or else newly opened."""

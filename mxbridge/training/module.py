@@ -7,6 +7,7 @@ import functools
 import logging
 import os
 import weakref
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Callable, Sequence
 
@@ -21,59 +22,13 @@ from . import stock, store
 from .checkpoint.workers import workers_of
 from .executor_group import Job, SlicedGroup
 from .feeding import places_of
-from .loops import Loops, Output
+from .loops import Loops
 from .sources import Inputs, mismatch
 from .state import DEFAULT_SCOPE, ModuleState
 
 
-class SlicedLoops(Loops):
-    """What Module and BucketingModule share: the hooks of the loops and of checkpoints."""
-
-    _job: Job
-
-    def _new_job(self, options: Options, group2ctxs: Any) -> Job:
-        if options.memory_limit is not None and group2ctxs:
-            raise ValueError(
-                "memory_limit plans for whole replicas, not group2ctxs. Use micro_batch."
-            )
-        return Job(options)
-
-    def _settings(self) -> dict[str, Any]:
-        names = "micro_batch", "memory_limit", "loss_scope", "recompute", "batch_norm"
-        return {name: getattr(self._job.options, name) for name in names}
-
-    def _slice_sizes(self) -> dict[str, list[int]]:
-        return self._job.account.slices
-
-    def _own_group(self) -> SlicedGroup | None:
-        """The current executor group, unless a subclass has bound one of its own."""
-        group = vars(self).get("_curr_module", self)._exec_group
-        return group if isinstance(group, SlicedGroup) else None
-
-    def _check_rows(self, rows: int) -> None:
-        if group := self._own_group():
-            group.check_rows(rows)
-
-    def _real_outputs(self, pad: int) -> list[Output]:
-        own = type(self).get_outputs.__module__.startswith(("mxbridge.", "mxnet."))
-        if own and (group := self._own_group()):
-            return [group.output(index) for index in range(len(self.output_names))]
-        # A subclass's outputs are trimmed as stock does.
-        return [Output([each[: len(each) - pad]]) for each in self.get_outputs()]
-
-    def _result_context(self, size: int) -> mx.Context:
-        return self._job.options.devices[0] if self._job.has_room_for(size) else mx.cpu()
-
-    def forward_backward(self, data_batch: Any) -> None:
-        self._job.at_once = True
-        try:
-            super().forward_backward(data_batch)
-        finally:
-            self._job.at_once = False
-
-
 @stock.outside_np_mode
-class Module(SlicedLoops, stock.Module):
+class Module(Loops, stock.Module):
     """An ``mx.mod.Module`` that ignores filler rows and can stay within a memory budget.
 
     It takes the arguments of ``mx.mod.Module``, and five more:
@@ -158,7 +113,7 @@ class Module(SlicedLoops, stock.Module):
         if self._context != job.options.devices:  # A subclass has changed them.
             fitting = len(self._work_load_list) == len(self._context)
             loads = self._work_load_list if fitting else ()
-            job = self._job = Job(Options(self._context, loads, **self._settings()))
+            job = self._job = Job(replace(job.options, devices=self._context, loads=loads))
         group = functools.partial(SlicedGroup, job=job, labels=self._label_names)
         bind = stock.with_globals(
             stock.Module.bind, DataParallelExecutorGroup=group, Module=stock.Module
@@ -174,18 +129,6 @@ class Module(SlicedLoops, stock.Module):
             given = ([desc.name for desc in side] for side in (data, labels))
             raise mismatch(self._data_names, self._label_names, *given)
         return data, labels or None
-
-    def init_params(self, *args: Any, **kwargs: Any) -> None:
-        super().init_params(*args, **kwargs)
-        self._tell_kvstore()
-
-    def set_params(self, *args: Any, **kwargs: Any) -> None:
-        super().set_params(*args, **kwargs)
-        self._tell_kvstore()
-
-    def _tell_kvstore(self) -> None:
-        if self._update_on_kvstore:
-            store.outdate(self._kvstore, self._param_names)
 
     def init_optimizer(
         self,
@@ -245,11 +188,11 @@ class Module(SlicedLoops, stock.Module):
 
     def forward(self, data_batch: Any, is_train: bool | None = None) -> None:
         assert self.binded and self.params_initialized
-        self._job.salt = getattr(self._optimizer, "num_update", 0)
+        self._job.follow(self)
         if not (group := self._own_group()):
             super().forward(data_batch, is_train)
             return
-        group.forward(data_batch, is_train, self._declared)
+        group.forward(data_batch, is_train)
         self._data_shapes, self._label_shapes = group.data_shapes, group.label_shapes
 
     def update(self) -> None:
@@ -269,7 +212,7 @@ class Module(SlicedLoops, stock.Module):
             store.pull_rows(self._kvstore, group.sparse_weights)
 
 
-class BucketingModule(SlicedLoops, stock.BucketingModule):
+class BucketingModule(Loops, stock.BucketingModule):
     """An ``mx.mod.BucketingModule`` with the sources and the five keywords of :class:`Module`.
 
     Under ``memory_limit`` each bucket gets a slice size of its own, and all stay within the one
@@ -297,7 +240,6 @@ class BucketingModule(SlicedLoops, stock.BucketingModule):
         keywords = micro_batch, memory_limit, loss_scope, recompute, batch_norm
         self._job = self._new_job(Options(context, work_load_list or (), *keywords), group2ctxs)
         rest = work_load_list, fixed_param_names, state_names, group2ctxs, compression_params
-        self._default_inputs: Any = None
         super().__init__(sym_gen, default_bucket_key, logger, context, *rest)
 
     @classmethod
@@ -318,13 +260,8 @@ class BucketingModule(SlicedLoops, stock.BucketingModule):
             module._job = loaded._job
         return loaded
 
-    def _call_sym_gen(self, key: Any) -> Any:
-        made = super()._call_sym_gen(key)
-        self._default_inputs = self._default_inputs or made
-        return made
-
     def _inputs(self) -> Inputs:
-        symbol, data, labels = self._default_inputs
+        symbol, data, labels = self._call_sym_gen(self._default_bucket_key)
         return Inputs(symbol, list(data or ()), list(labels or ()))
 
     def _new_bucket(self, *args: Any, **kwargs: Any) -> Module:
@@ -341,20 +278,13 @@ class BucketingModule(SlicedLoops, stock.BucketingModule):
             raise
 
     def switch_bucket(self, bucket_key: Any, data_shapes: Any, label_shapes: Any = None) -> None:
-        if getattr(self._buckets.get(bucket_key), "binded", False):
-            switch = stock.BucketingModule.switch_bucket
-        elif data_shapes:
-            switch = stock.with_globals(
-                stock.BucketingModule.switch_bucket, Module=self._new_bucket
-            )
-        else:
+        if not (data_shapes or getattr(self._buckets.get(bucket_key), "binded", False)):
             raise ValueError(
                 "A BucketingModule needs bucket_key, provide_data and provide_label on every "
                 f"batch, but one has bucket_key={bucket_key!r} and no provide_data. Set them in "
                 "the iterator, or wrap a Gluon loader that has a BucketSampler."
             )
-        switch(self, bucket_key, data_shapes, label_shapes)
-        self._curr_module._declared = self._declared
+        _switch_bucket(self, bucket_key, data_shapes, label_shapes)
 
     def save_optimizer_states(self, fname: str) -> None:
         """As :meth:`Module.save_optimizer_states`. All buckets share one optimizer."""
@@ -369,6 +299,7 @@ class _Bucket(Module):
     def bind(self, data_shapes: Any, label_shapes: Any = None, *args: Any, **kwargs: Any) -> None:
         default = kwargs.get("shared_module")
         if default is not None:
+            self._job = default._job
             data_shapes = _for(self.data_names, data_shapes)
             label_shapes = _for(self.label_names, label_shapes)
             # A short batch may be a bucket's first, but the bucket is bound for the full ones,
@@ -379,6 +310,9 @@ class _Bucket(Module):
                 super().bind(*full, *args, **kwargs)
                 return
         super().bind(data_shapes, label_shapes, *args, **kwargs)
+
+
+_switch_bucket = stock.with_globals(stock.BucketingModule.switch_bucket, Module=_Bucket)
 
 
 def _for(names: Sequence[str], shapes: Any) -> list[DataDesc]:

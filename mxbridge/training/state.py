@@ -1,6 +1,6 @@
 """What a module has learnt, as checkpoints take it and give it back.
 
-Besides the hooks ``_settings`` and ``_slice_sizes``, this file reads only stock's attributes.
+Besides the module's job, this file reads only stock's attributes.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ class ModuleState:
         self.symbol, self.kvstore, self.device = holder.symbol, holder._kvstore, holder._context[0]
         self.is_horovods = kind_of(holder._optimizer, "horovod", "DistributedOptimizer")
         #: What trials have led to. The module uses what is added here.
-        self.slice_sizes: dict[str, list[int]] = module._slice_sizes()
+        self.slice_sizes: dict[str, list[int]] = module._job.account.slices
 
     @property
     def optimizer(self) -> Optimizer:
@@ -50,13 +50,14 @@ class ModuleState:
         return holder._kvstore._updater if holder._update_on_kvstore else holder._updater
 
     def settings(self) -> dict[str, Any]:
-        holder = self._holder
+        holder, options = self._holder, self.module._job.options
+        keywords = "micro_batch", "memory_limit", "loss_scope", "recompute", "batch_norm"
         return {
             "fixed_param_names": sorted(holder._fixed_param_names),
             "the number of devices": len(holder._context),
             "update_on_kvstore": bool(holder._update_on_kvstore),
             "compression_params": holder._compression_params,
-            **self.module._settings(),
+            **{name: getattr(options, name) for name in keywords},
         }
 
     def arrays(self, *kinds: str) -> dict[str, list[NDArray]]:
@@ -71,7 +72,7 @@ class ModuleState:
         found = {}
         for name, copies in self.arrays("param").items():
             weight = found[f"arg:{name}"] = copies[0].copyto(mx.cpu())
-            if self._only_in_kvstore(weight):
+            if weight.stype == "row_sparse" and self._holder._update_on_kvstore:
                 store.pull_rows(self.kvstore, {name: [weight]})
         for name, copies in self.arrays("aux").items():
             found[f"aux:{name}"] = sum(each.copyto(mx.cpu()) for each in copies) / len(copies)
@@ -85,12 +86,6 @@ class ModuleState:
             for kind in ("arg:", "aux:")
         )
         self.module.set_params(arguments, auxiliary)
-        for name, weight in arguments.items():
-            if self._only_in_kvstore(weight):
-                kvstore, updater = self._holder._kvstore, self.updater
-                kvstore._set_updater(lambda key, pushed, stored: pushed.copyto(stored))
-                kvstore.push(name, weight)
-                kvstore._set_updater(updater)
 
     def update_counts(self) -> bytes:
         """The end of a file of optimizer states: what a schedule and Adam depend on."""
@@ -113,6 +108,3 @@ class ModuleState:
         optimizer._all_index_update_counts = {device: rekeyed(by_index) for device in devices}
         optimizer._set_current_context(0)
         vars(optimizer).update({k: v for k, v in totals.items() if k in vars(optimizer)})
-
-    def _only_in_kvstore(self, weight: NDArray) -> bool:
-        return bool(weight.stype == "row_sparse" and self._holder._update_on_kvstore)

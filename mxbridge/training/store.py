@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import threading
 import weakref
-from typing import Any, Iterable, Iterator, Mapping
+from typing import Any, Iterator, Mapping
 
 import mxnet as mx
 
@@ -14,10 +14,16 @@ import mxnet as mx
 _OUTDATED: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
 
-def outdate(kvstore: Any, names: Iterable[str]) -> None:
-    """Note that these weights were set. The kvstore's next update would replace them unawares."""
+def follow(kvstore: Any, weights: Mapping[str, Any]) -> None:
+    """For weights that were set on the devices. The kvstore's next update would replace them."""
     if "dist" not in kvstore.type:
-        _OUTDATED.setdefault(kvstore, set()).update(names)
+        _OUTDATED.setdefault(kvstore, set()).update(weights)
+        # The devices may lose a sparse weight's rows before that update, so it can't wait.
+        for name in (name for name in weights if weights[name].stype == "row_sparse"):
+            updater = kvstore._updater
+            kvstore._set_updater(lambda key, pushed, stored: pushed.copyto(stored))
+            kvstore.push(name, weights[name].copyto(mx.cpu()))
+            kvstore._set_updater(updater)
 
 
 @contextlib.contextmanager

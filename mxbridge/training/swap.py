@@ -60,7 +60,6 @@ def swap(**keywords: Any) -> None:
         def forward(self, *args: Any, **kwargs: Any) -> None:
             for owner in self._owners:
                 self.job.follow(owner)
-                self.job.salt = getattr(owner._optimizer, "num_update", 0)
             super().forward(*args, **kwargs)
 
     # Stock's are static: they never make a subclass, whose arguments may be others.

@@ -209,6 +209,23 @@ def test_sparse_weights_reach_every_device_without_a_row_function():
     assert_close(one.get_params()[0]["w_weight"], two.get_params()[0]["w_weight"])
 
 
+@pytest.mark.parametrize("allow_missing", [False, True])
+@pytest.mark.parametrize("stype", ["default", "row_sparse"])
+def test_weights_that_are_set_between_updates_stay_set(stype, allow_missing):
+    weight = S.var("w_weight", stype=stype, shape=(5, 2))
+    symbol = S.MakeLoss(S.sparse.Embedding(S.var("data"), weight, 5, 2, sparse_grad=True))
+    module = mxbridge.Module(symbol, context=devices("cpu", 2))
+    module.bind([("data", (4,))])
+    module.init_params(mx.init.One())
+    module.init_optimizer(optimizer_params={"learning_rate": 1, "rescale_grad": 1})
+    for _ in range(2):
+        sevens = {"w_weight": mx.nd.full((5, 2), 7).tostype(stype)}
+        module.set_params(sevens, {}, allow_missing=allow_missing)
+        module.forward_backward(mx.io.DataBatch([mx.nd.arange(4)]))
+        module.update()
+        assert module.get_params()[0]["w_weight"].asnumpy()[:, 0].tolist() == [6, 6, 6, 6, 7]
+
+
 def mean_error(label, prediction):
     return float(np.abs(label.ravel() - prediction.ravel()).mean())
 
@@ -277,18 +294,23 @@ def test_a_bucketing_checkpoint_loads_with_the_keywords(tmp_path):
 
 SYNCHRONIZED = """
 import os, numpy as np, mxnet as mx
-net = mx.sym.contrib.SyncBatchNorm(mx.sym.var("data"), ndev=2, key="bn", name="bn")
-net = mx.sym.SoftmaxOutput(mx.sym.FullyConnected(net, num_hidden=2, name="fc"), name="softmax")
+net = mx.sym.Convolution(mx.sym.var("data"), kernel=(1, 1), num_filter=3, name="first")
+net = mx.sym.contrib.SyncBatchNorm(net, ndev=2, key="bn", name="bn")
+net = mx.sym.FullyConnected(net, num_hidden=2, name="fc")
+net = mx.sym.SoftmaxOutput(net, name="softmax", normalization="valid", use_ignore=True)
 x, y = np.random.RandomState(0).rand(17, 3, 2, 2), np.arange(17) % 2
+y[5:8] = -1  # The devices' counts differ.
 
 def weights(kind, rows, **options):
     mx.random.seed(0)
     module = kind(net, context=[mx.cpu(0), mx.cpu(1)], **options)
     module.fit(mx.io.NDArrayIter(x[:rows], y[:rows], 8), num_epoch=2)
-    return module.get_params()[0]["fc_weight"].asnumpy()
+    return module.get_params()[0]["first_weight"].asnumpy()
 
 if "MXNET_CPU_WORKER_NTHREADS" in os.environ:
-    np.testing.assert_allclose(weights(mxbridge.Module, 16), weights(mx.mod.Module, 16), atol=1e-6)
+    for options in {}, {"micro_batch": 3}:
+        ours = weights(mxbridge.Module, 16, **options)
+        np.testing.assert_allclose(ours, weights(mx.mod.Module, 16), atol=1e-6)
 for options in [{}, {"micro_batch": 3}] * 10:
     assert np.isfinite(weights(mxbridge.Module, 17, **options)).all()
 """
