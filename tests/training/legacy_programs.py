@@ -4,6 +4,7 @@ As a script, this file runs them all on two devices, and saves their outcomes.
 """
 
 import collections
+import contextlib
 import logging
 import pickle
 import random
@@ -381,14 +382,25 @@ STOCK = collections.namedtuple("Classes", "Module BucketingModule")(
 )
 
 
+@contextlib.contextmanager
+def steady_stock():
+    """Takes out two races of stock's Module, which would fail a comparison now and then."""
+    group = mx.module.executor_group.DataParallelExecutorGroup
+    stores, create, get_params = [], mx.kvstore.create, group.get_params
+    with pytest.MonkeyPatch.context() as patch:
+        # It frees a kvstore whose work is still queued, which can crash the process.
+        patch.setattr(mx.kvstore, "create", lambda n: stores.append(create(n)) or stores[-1])
+        # It reads BatchNorm's moving statistics while the last step may be writing them.
+        patch.setattr(group, "get_params", lambda *a: mx.nd.waitall() or get_params(*a))
+        yield
+    mx.nd.waitall()
+
+
 def outcome(program, classes, count):
     for generator in random, np.random, mx.random:
         generator.seed(0)
-    calls, stores, create = [], [], mx.kvstore.create
-    with pytest.MonkeyPatch.context() as patch:
-        if classes is STOCK:
-            # Stock frees a kvstore whose work is still queued, which can crash the process.
-            patch.setattr(mx.kvstore, "create", lambda n: stores.append(create(n)) or stores[-1])
+    calls = []
+    with steady_stock() if classes is STOCK else contextlib.nullcontext():
         found = plain(program(classes, [mx.cpu(i) for i in range(count)], calls))
     mx.nd.waitall()
     return found, calls

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from device_support import SGD, S, assert_close, classifier, devices, mx, scores, table
+from legacy_programs import steady_stock
 from mxnet.io import DataBatch, DataDesc
 
 import mxbridge
@@ -191,7 +192,8 @@ def second_optimizer(classes, options, _):
 )
 def test_the_numbers_are_stocks(program, keywords, tmp_path):
     options = {"context": devices("cpu", 2)}
-    expected = program(mx.mod, options, tmp_path)
+    with steady_stock():
+        expected = program(mx.mod, options, tmp_path)
     found = program(mxbridge, {**options, **keywords}, tmp_path)
     assert len(found) == len(expected) > 0
     for pair in zip(found, expected):
