@@ -122,14 +122,7 @@ class Network:
     @functools.cached_property
     def internals(self) -> mx.sym.Symbol:
         """A symbol whose outputs are all of ``entries``."""
-        return self.build(self.entries)
-
-    def build(
-        self, outputs: Iterable[Entry], edits: Mapping[int, Node] = {}, added: Sequence[Node] = ()
-    ) -> mx.sym.Symbol:
-        """The symbol for these outputs, with some nodes replaced and others numbered after all."""
-        nodes = [*(edits.get(number, node) for number, node in enumerate(self.nodes)), *added]
-        return self.symbol_of(nodes, outputs)
+        return self.symbol_of(self.nodes, self.entries)
 
     def symbol_of(self, nodes: Sequence[Node], outputs: Iterable[Entry]) -> mx.sym.Symbol:
         """The symbol for other nodes, which are read by the same version's rules."""
@@ -149,7 +142,8 @@ class Network:
 
     def edited(self, edits: Mapping[int, Node]) -> Network:
         """With nodes replaced by others that read the same, so that all keep their numbers."""
-        return Network(self.build(self.outputs, edits)) if edits else self
+        nodes = [edits.get(number, node) for number, node in enumerate(self.nodes)]
+        return Network(self.symbol_of(nodes, self.outputs)) if edits else self
 
     def infer(self, given: Mapping[str, Shape]) -> dict[Entry, Shape]:
         """The shape of each of ``entries``, or an MXNetError if the nodes can't take these."""
@@ -164,13 +158,6 @@ class Network:
                 if old and new and 0 < math.prod(old) != math.prod(new) > 0:
                     raise mx.MXNetError(f"{node} can't turn the shape {old} into {new}.")
         return shapes
-
-
-def alone(node: Node, names: Sequence[str], index: int = 0) -> mx.sym.Symbol:
-    """One output of a node, as a symbol on new variables."""
-    nodes = [Node("null", name) for name in names]
-    nodes.append(node._replace(inputs=[(place, 0) for place in range(len(names))]))
-    return Network(mx.sym.var("unused")).symbol_of(nodes, [(len(names), index)])
 
 
 def _node(parsed: Mapping[str, Any]) -> Node:

@@ -68,10 +68,6 @@ def _regression(call: Call) -> Answer:
     return batched({0: axis, 1: axis}, axis)(call)
 
 
-def _cross_entropy(call: Call) -> Answer:
-    return SUM if call.paired({0: 0, 1: 0}) else None
-
-
 def _up_sampling(call: Call) -> Answer:
     images = 1 if call.get("sample_type") == "bilinear" else len(call.shapes)
     return batched(dict.fromkeys(range(images), 0))(call)
@@ -80,10 +76,6 @@ def _up_sampling(call: Call) -> Answer:
 def _boxes(call: Call) -> Answer:
     rows = call.only()
     return rows if rows and rows.axis < len(call.output) - 2 else None
-
-
-def _anchors(call: Call) -> Answer:
-    return CONSTANT if call.rows[0] == Rows(0) else None
 
 
 TABLE: dict[str, Rule] = {
@@ -98,7 +90,7 @@ TABLE: dict[str, Rule] = {
     **dict.fromkeys(["LayerNorm", "argsort", "sort", "topk"], along("axis", -1)),
     **dict.fromkeys(["_np_cumsum", "broadcast_axis", "reverse", "slice_axis"], along("axis", None)),
     **dict.fromkeys(["BatchNorm", "BatchNorm_v1", SYNCHRONIZED], rules.batch_norm),
-    **dict.fromkeys(["Embedding", "one_hot"], rules.first_input),
+    **dict.fromkeys(["Embedding", "one_hot"], Call.only),
     **dict.fromkeys(["SequenceLast", "SequenceMask", "SequenceReverse"], rules.sequence),
     **dict.fromkeys(["batch_dot", "_linalg_gemm2"], rules.batch_dot),
     **dict.fromkeys(REGRESSIONS, _regression),
@@ -116,7 +108,7 @@ TABLE: dict[str, Rule] = {
     "SoftmaxOutput": _softmax_output,
     "UpSampling": _up_sampling,
     "_contrib_MultiBoxDetection": batched({0: 0, 1: 0}),
-    "_contrib_MultiBoxPrior": _anchors,
+    "_contrib_MultiBoxPrior": lambda call: CONSTANT if call.rows[0] == Rows(0) else None,
     "_contrib_MultiBoxTarget": batched({1: 0, 2: 0}),
     "_contrib_arange_like": rules.length_of,
     "_contrib_box_nms": _boxes,
@@ -133,7 +125,7 @@ TABLE: dict[str, Rule] = {
     "repeat": rules.repeat,
     "slice": rules.window,
     "slice_like": rules.slice_like,
-    "softmax_cross_entropy": _cross_entropy,
+    "softmax_cross_entropy": lambda call: call.paired({0: 0, 1: 0}) and SUM,
     "stack": rules.stack,
     "take": rules.take,
     "tile": rules.tile,

@@ -6,15 +6,11 @@ rows lie in the output, or None if a row of the output may depend on another row
 
 from __future__ import annotations
 
-import functools
 import math
 from dataclasses import dataclass
 from typing import Any, Callable, Iterable, NamedTuple, Optional, Union
 
-import mxnet as mx
-
-from ..batch.arrays import with_length
-from .network import Network, Node, Shape, alone
+from .network import Node, Shape
 
 # How a batch's array follows from its slices' arrays: side by side, as their sum, as their mean
 # weighted by rows, as any one of them (no row is involved), or not at all (it has no rows, and
@@ -63,18 +59,18 @@ class Call:
         others = self.rows[:place] + self.rows[place + 1 :]
         return None if any(others) else self.rows[place]
 
-    def paired(self, axes: dict[int, int]) -> int:
-        """The turns, if each input listed has the same rows on its axis and no other has any.
+    def paired(self, axes: dict[int, int], output: int = 0) -> Rows | None:
+        """Rows on ``output``, if each input listed has the same on its axis and no other has any.
 
-        Otherwise 0. A constant in such a place has an entry for each row, and can't be cut.
+        A constant in such a place has an entry for each row, and can't be cut.
         """
         found = set()
         for place, (rows, shape) in enumerate(zip(self.rows, self.shapes)):
             if (rows and rows.axis) != axes.get(place):
-                return 0
+                return None
             if rows:
                 found.add((rows.turns, shape[rows.axis]))
-        return found.pop()[0] if len(found) == 1 else 0
+        return Rows(output, found.pop()[0]) if len(found) == 1 else None
 
 
 Answer = Optional[Union[Rows, str]]
@@ -90,13 +86,7 @@ def elementwise(call: Call) -> Rows | None:
         for place, (shape, shift) in enumerate(zip(call.shapes, shifts))
         if axis >= shift and (call.rows[place] or shape[axis - shift] > 1)
     }
-    turns = call.paired(spanning)
-    return Rows(axis, turns) if turns else None
-
-
-def first_input(call: Call) -> Rows | None:
-    """The output begins with the first input's axes, and the other inputs are weights."""
-    return call.only()
+    return call.paired(spanning, axis)
 
 
 def own_input(call: Call) -> Answer:
@@ -106,12 +96,7 @@ def own_input(call: Call) -> Answer:
 
 def batched(inputs: dict[int, int], output: int = 0) -> Rule:
     """An operator with a batch axis of its own, given here for each input that has one."""
-
-    def rule(call: Call) -> Rows | None:
-        turns = call.paired(inputs)
-        return Rows(output, turns) if turns else None
-
-    return rule
+    return lambda call: call.paired(inputs, output)
 
 
 def along(name: str, default: Any) -> Rule:
@@ -163,25 +148,9 @@ def reshape(call: Call) -> Rows | None:
         return None
     axis = call.growing if call.growing in fitting else fitting[0]
     assert axis is not None
-    if "eshape" in call.node.op:
-        wider = [_one_more_row(s, r, call.size) for s, r in zip(call.shapes, call.rows)]
-        found = _output_shape(call.node.op, tuple(call.node.attrs.items()), *wider)
-        call.rigid = found != _one_more_row(output, Rows(axis), call.size)
+    # A target shape that isn't seen to grow with the batch is written anew for each slice.
+    call.rigid = "eshape" in call.node.op and not any(call.rows[1:]) and call.growing is None
     return Rows(axis, before // math.prod(output[:axis]))
-
-
-def _one_more_row(shape: Shape, rows: Rows | None, size: int) -> Shape:
-    return with_length(shape, rows.axis, shape[rows.axis] // size * (size + 1)) if rows else shape
-
-
-@functools.lru_cache(maxsize=1024)
-def _output_shape(op: str, attributes: Any, *shapes: Shape) -> Shape | None:
-    names = [f"input{place}" for place in range(len(shapes))]
-    node = Node(op, "alone", (), dict(attributes))
-    try:
-        return Network(alone(node, names)).infer(dict(zip(names, shapes)))[len(names), 0]
-    except mx.MXNetError:
-        return None
 
 
 def transpose(call: Call) -> Rows | None:
@@ -199,8 +168,7 @@ def concat(call: Call) -> Rows | None:
     if call.get("dim", 1) is None:
         return None
     if [axis] != call.axes("dim", call.get("axis", 1)):
-        turns = call.paired(dict.fromkeys(range(len(call.rows)), axis))
-        return Rows(axis, turns) if turns else None
+        return call.paired(dict.fromkeys(range(len(call.rows)), axis), axis)
     # Time steps, one after the other.
     steps = [rows.turns for rows in call.rows if rows and rows.axis == axis]
     even = len({shape[axis] // turns for shape, turns in zip(call.shapes, steps)}) == 1
@@ -209,9 +177,8 @@ def concat(call: Call) -> Rows | None:
 
 def stack(call: Call) -> Rows | None:
     axis = next(rows.axis for rows in call.rows if rows)
-    turns = call.paired(dict.fromkeys(range(len(call.rows)), axis))
     [new] = call.axes("axis", 0, len(call.output))
-    return Rows(axis + (new <= axis), turns) if turns else None
+    return call.paired(dict.fromkeys(range(len(call.rows)), axis), axis + (new <= axis))
 
 
 def split(call: Call) -> Rows | None:
@@ -324,8 +291,7 @@ def batch_dot(call: Call) -> Rows | None:
     if len(call.output) == 2:
         return dot(call)
     stacked = axis < len(call.output) - 2 and call.get("axis", -2) == -2
-    turns = stacked and call.paired({0: axis, 1: axis})
-    return Rows(axis, turns) if turns else None
+    return call.paired({0: axis, 1: axis}, axis) if stacked else None
 
 
 def batch_norm(call: Call) -> Rows | None:

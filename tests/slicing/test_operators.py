@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from mxbridge.slicing import operators
 from mxbridge.slicing.graph import Graph
-from mxbridge.slicing.network import Network, Node, alone
+from mxbridge.slicing.network import Network, Node
 from mxbridge.slicing.rules import CONSTANT, MEAN, ROWS, WHOLE
 from mxbridge.slicing.stages import Program
 from mxbridge.slicing.tracing import Trace
@@ -190,7 +190,9 @@ example("SoftmaxOutput", "abc ab", *({"preserve_shape": True, **each} for each i
 def applied(op, attributes, count):
     """The operator on variables. Python's own functions don't reach all of them."""
     attrs = {name: str(value) for name, value in attributes.items()}
-    return alone(Node(op, "tested", (), attrs), [f"x{n}" for n in range(count)])
+    nodes = [Node("null", f"x{n}") for n in range(count)]
+    nodes.append(Node(op, "tested", [(n, 0) for n in range(count)], attrs))
+    return Network(mx.sym.var("unused")).symbol_of(nodes, [(count, 0)])
 
 
 def indices_of(symbol):
