@@ -16,7 +16,7 @@ from ..slicing.rules import Rows
 from .ledger import Account
 from .planner import Options, Planner
 from .report import MemoryPlan
-from .search import Way, largest_where
+from .search import Search, Way, largest_where
 from .sizes import host_bytes
 from .trial import footprint
 from .updates import Updates
@@ -70,7 +70,7 @@ def plan_memory(
     updates = Updates.of_module(optimizer, kvstore, count, form.graph.weights.values())
     account.updates = dataclasses.replace(updates, compressed=bool(compression_params))
 
-    search, way = planner.search(form, _ones(form)), planner.first_way(form)
+    search, way = Search(planner, form, _ones(form)), planner.first_way(form)
     layout, first = planner.layout(form, way), options.devices[0]
     search.warm_up(always=True)
     room = (gpu.free_bytes(first) if gpu.is_gpu(first) else host_bytes()) / 4
@@ -95,7 +95,7 @@ def plan_memory(
     larger = form if form.graph.fixed else form_for(rows * max(1, int(times)))
     share = max(planner.arranger.counts(larger.rows))
     share = min(share, gpu.most_rows(form.graph)) if gpu.is_gpu(first) else share
-    planner.search(larger, _ones(larger)).explore(whole, [share], room, always=True)
+    Search(planner, larger, _ones(larger)).explore(whole, [share], room, always=True)
     bound = next(size for size in (rows << n for n in range(32)) if size >= 2**24 or not fits(size))
     return MemoryPlan(needs, int(account.limit), largest_where(fits, 0, bound))
 

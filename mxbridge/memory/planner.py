@@ -150,14 +150,7 @@ class Planner:
     def is_ample(self, form: Form) -> bool:
         """Whether the whole shares surely fit, without a trial."""
         whole = self.first_way(form).sizes is None
-        return whole and (not self.account.ledgers or self.search(form, {}).is_ample())
-
-    def search(self, form: Form, inputs: Mapping[str, Held]) -> Search:
-        for ledger in self.account.ledgers.values():
-            ledger.refresh()
-        ways = [False, True] if self.options.recompute == "auto" and form.learns else []
-        first, lay_out = self.first_way(form), lambda way: self.layout(form, way)
-        return Search(self.account, self.replicas, lay_out, first, ways, form.is_train, inputs)
+        return whole and (not self.account.ledgers or Search(self, form, {}).is_ample())
 
     def layout(self, form: Form, way: Way) -> Layout:
         layout = self.arranger.lay_out(form, way.sizes)
@@ -214,7 +207,7 @@ class Planner:
             layout = self.layout(form if first.sizes else form._replace(learns=self.learns), first)
             size = int(footprint(layout, 0, self.options.devices[0]).sum())
             return Plan(layout, [Reading(size, 0)] * count, [0] * count), first
-        search = self.search(form, inputs)
+        search = Search(self, form, inputs)
         for fair in True, False:
             if found := search.best(fair):
                 return found
@@ -250,8 +243,7 @@ class Planner:
         costs = ["the forward pass runs twice"] * twice
         costs += [f"{show_size(plan.host_bytes)} wait on the host"] * (plan.host_bytes > 0)
         if most < share and program.trace.whole:
-            whole = self.network.nodes[min(program.trace.whole)]
-            costs.append(f"{whole} needs all rows at once")
+            costs.append(f"{self.network.nodes[min(program.trace.whole)]} needs all rows at once")
         LOG.info("%s", "; ".join([", ".join(words), *costs]))
 
 

@@ -6,19 +6,21 @@ import functools
 import itertools
 import math
 import zlib
-from typing import Callable, Hashable, Iterator, Mapping, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Callable, Hashable, Iterator, Mapping, NamedTuple, Sequence
 
 import mxnet as mx
 
 from ..slicing import gpu
-from ..slicing.binding import Replica
-from ..slicing.layout import Layout, Slice
+from ..slicing.layout import Form, Layout, Slice
 from ..slicing.rows import Held
 from ..slicing.stages import Program
-from .ledger import Account, Plan
+from .ledger import Plan
 from .report import MemoryPlan, Need
 from .sizes import host_bytes, show_size
 from .trial import AT_MOST, CURVES, Curve, Reading, footprint, try_out
+
+if TYPE_CHECKING:
+    from .planner import Planner
 
 # How much more Gluon takes than an executor does, in prediction and in training.
 _DYNAMIC = 1.6, 1.3
@@ -38,23 +40,18 @@ class Way(NamedTuple):
 
 
 class Search:
-    """``first`` is the cheapest way, and ``recomputing`` the choices if there are any."""
+    """The ways for one form of a planner's batches. Trials run on ``inputs``."""
 
-    def __init__(
-        self,
-        account: Account,
-        replicas: Sequence[Replica],
-        lay_out: Callable[[Way], Layout],
-        first: Way,
-        recomputing: Sequence[bool],
-        is_train: bool,
-        inputs: Mapping[str, Held],
-    ) -> None:
-        self._account, self._replicas, self._devices = account, replicas, account.devices
-        self._lay_out, self._first = functools.lru_cache(None)(lay_out), first
-        self._recomputing = recomputing or [first.recomputes]
-        self._is_train, self._inputs = is_train, inputs
-        layout = self._lay_out(first)
+    def __init__(self, planner: Planner, form: Form, inputs: Mapping[str, Held]) -> None:
+        self._account, self._replicas, self._inputs = planner.account, planner.replicas, inputs
+        self._devices, self._is_train = planner.options.devices, form.is_train
+        for ledger in self._account.ledgers.values():
+            ledger.refresh()
+        self._lay_out = functools.lru_cache(None)(functools.partial(planner.layout, form))
+        self._first = planner.first_way(form)
+        chooses = planner.options.recompute == "auto" and form.learns
+        self._recomputing = [False, True] if chooses else [self._first.recomputes]
+        layout = self._lay_out(self._first)
         self._busy = range(len(layout.shares))
         #: The most rows that each device could run at once.
         self._most = [layout.sizes_on(each)[-1] for each in self._busy]

@@ -27,6 +27,7 @@ from mxnet.ndarray import NDArray
 
 from ..batch.placing import for_gluon
 from ..memory.planner import LOG, Options
+from ..memory.search import Search
 from ..slicing.gradients import Gradients
 from ..sources.inspection import shadowed
 from . import plain
@@ -128,7 +129,7 @@ class _BlockModel(GluonModel):
         if not account.ledgers:
             return Need(outputs, 0)
         with mx.util.np_array(False), autograd.pause():
-            search = planner.search(form, inputs)
+            search = Search(planner, form, inputs)
             if not (account.is_busy or search.is_ample()):
                 account.clear()
             workspace = planner.layout(form, planner.first_way(form)).workspace
