@@ -259,14 +259,14 @@ class RecordPart:
         if index is None and not os.path.exists(self._index):
             self.offsets = self._walk()
             #: Each row's key, or -1 where the key is text. Without an index, it is the row.
-            self.keys = np.arange(len(self))
+            self.keys, ends = np.arange(len(self)), np.concatenate([self.offsets, [self._size]])
         else:
             self.keys, self.offsets = _read_index(self._index).T
-            self._check_index()
+            ends = self._check_index()
         #: The bytes from each row's offset to the next offset in the file.
-        self.rooms = _rooms(self.offsets, self._size)
+        self.rooms = _rooms(self.offsets, ends)
         if len(self):
-            self._frames(int(self.offsets.argmax()))  # A cut shows here, if anywhere.
+            self._frames(int((self.offsets == ends[-2]).argmax()))  # A cut shows here, if anywhere.
 
     def __len__(self) -> int:
         return len(self.offsets)
@@ -346,25 +346,26 @@ class RecordPart:
             raise self._damaged(row, "the file ends inside it")
         return data
 
-    def _check_index(self) -> None:
-        """Refuse an index that can't be this file's, and mend one that was joined with cat."""
+    def _check_index(self) -> np.ndarray:
+        """Refuse another file's index, and mend a joined one. Return the sorted offsets and end."""
         offsets = self.offsets
         if self._size and not len(self):
             raise ValueError(f"{self._index} lists no records. Restore it, or {_WITHOUT_INDEX}")
         if (outside := (offsets < 0) | (offsets >= self._size)).any():
             raise self._damaged(int(outside.argmax()), f"the file has only {self._size} bytes")
         # The offsets of each joined part start again at 0, so some repeat and none reach the end.
-        ordered = np.sort(offsets)
-        if (ordered[1:] == ordered[:-1]).any() and (found := self._walk())[-1] > ordered[-1]:
+        (ends := np.concatenate([offsets, [self._size]])).sort()
+        if (ends[1:] == ends[:-1]).any() and (found := self._walk())[-1] > ends[-2]:
             starts = np.maximum.accumulate(np.where(offsets, 0, np.resize(found, len(self))))
             if np.array_equal(offsets + starts, found):
-                offsets[:] = found
+                offsets[:] = ends[:-1] = found
             # A subset may repeat lines too, but among records of one size it looks the same.
             elif not np.isin(offsets, found).all() or not np.diff(found, 2).any():
                 raise ValueError(
                     f"{self._index} repeats offsets and omits the last record, as if several "
                     f"indexes had been joined. Pass the parts as a list, or {_WITHOUT_INDEX}"
                 )
+        return ends
 
     def _damaged(self, row: int, problem: str) -> ValueError:
         return ValueError(
@@ -455,9 +456,8 @@ def _absolute(path: FilePath) -> str:
     return os.path.abspath(os.path.expanduser(path))
 
 
-def _rooms(offsets: np.ndarray, size: int) -> array.array[int]:
-    ends, rooms = np.concatenate([offsets, [size]]), array.array("I", [0]) * len(offsets)
-    ends.sort()
+def _rooms(offsets: np.ndarray, ends: np.ndarray) -> array.array[int]:
+    rooms = array.array("I", [0]) * len(offsets)
     # In blocks, to need no further array of the index's length. Sorted rows are found faster.
     for start in range(0, len(offsets), 1 << 16):
         rows = start + offsets[start : start + (1 << 16)].argsort()
