@@ -120,25 +120,22 @@ class DataLoaderIter(Adapter, DataIter):
         super().load_state_dict(state)
 
     def next(self) -> DataBatch:
-        if type(self) is DataLoaderIter and self.__dict__.keys().isdisjoint(_STEPS):
-            batch = self._mine.batch = self._next_batch()
-            if batch is None:
-                raise StopIteration
-            data_batch = self._data_batch(batch)
-        elif self.iter_next():
-            batch = self._current()
-            data_batch = self._data_batch(batch)
+        if not self.iter_next():
+            raise StopIteration
+        data_batch = self._data_batch(batch := self._current())
+        if type(self) is not DataLoaderIter or not self.__dict__.keys().isdisjoint(_STEPS):
             data_batch.data, data_batch.label = self.getdata(), self.getlabel()
             data_batch.pad, data_batch.index = self.getpad(), self.getindex()
-        else:
-            raise StopIteration
         data_batch.position, data_batch.stream_id = batch.position, id(self._stream)
         return data_batch
 
     def iter_next(self) -> bool:
         self._mine.batch = None
-        self._mine.batch = self._next_batch()
-        return self._mine.batch is not None
+        batches = self._batches = self._batches or readers.batches_for_caller(self, self._stream)
+        batch = self._mine.batch = next(batches, None)
+        if batch is None:
+            self._batches = None  # They hold the user's module.
+        return batch is not None
 
     def getdata(self) -> list[NDArray]:
         return self._current().arrays[: self._stream.pipeline.fields.data_count]
@@ -151,12 +148,6 @@ class DataLoaderIter(Adapter, DataIter):
 
     def getindex(self) -> Any:
         return self._mine.batch and self._mine.batch.index
-
-    def _next_batch(self) -> Batch | None:
-        batches = self._batches = self._batches or readers.batches_for_caller(self, self._stream)
-        if (batch := next(batches, None)) is None:
-            self._batches = None  # They hold the user's module.
-        return batch
 
     def _epoch_of_fit(self) -> Iterator[DataBatch]:
         """A callback that scores this iterator would otherwise end the epoch without a word."""

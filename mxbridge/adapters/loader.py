@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from typing import Any, Iterator, Mapping, Sequence
 
 from mxnet import Context
 from mxnet.gluon.data import DataLoader
+from mxnet.ndarray import NDArray
 
-from ..batch.placing import Dispatcher, for_gluon
+from ..batch import host
+from ..batch.placing import for_gluon, send
 from ..batch.record import Batch
+from ..batch.shares import fair_shares
 from ..stream import Stream
 from ..stream.fields import AdapterOptions
 from .base import Adapter, AdapterSource
@@ -55,10 +58,10 @@ class DataIterLoader(Adapter, DataLoader):
         prefetch: int = 0,
         progress: bool = False,
     ) -> None:
-        options = AdapterOptions(locals(), None)
+        self._stream = Stream(data_iter, AdapterOptions(locals(), None))
         self._as_dict, self._one_context = as_dict, isinstance(ctx, Context)
-        self._dispatcher = Dispatcher(options.devices, options.loads)
-        self._stream = Stream(data_iter, options)
+        #: The shares of the last two batches, which the devices may have yet to work on.
+        self._in_flight: deque[list[NDArray]] = deque()
 
     def __iter__(self) -> Iterator[Any]:
         next_batch = functools.partial(self._stream.next, self._stream.take_pass())
@@ -74,18 +77,29 @@ class DataIterLoader(Adapter, DataLoader):
     def close(self) -> None:
         """End this adapter's thread and workers. The source stays usable."""
         super().close()
-        self._dispatcher.clear()
+        self._in_flight.clear()
 
     def _present(self, batch: Batch) -> Any:
         fields: list[Any]
         if self._stream.options.devices:
-            sent = self._dispatcher.send(batch, self._stream.pipeline.fields.axes)
+            sent = self._send(batch)
             fields = [shares[0] for shares in sent] if self._one_context else sent
         else:
             fields = for_gluon(batch.arrays)
         if self._as_dict:
             return OrderedDict(zip(batch.names, fields))
         return fields[0] if len(fields) == 1 else tuple(fields)
+
+    def _send(self, batch: Batch) -> list[list[Any]]:
+        """MXNet queues work without limit, and each queued step keeps its batch on the device."""
+        for array in self._in_flight.popleft() if len(self._in_flight) == 2 else ():
+            host.wait_until_unused(array)
+        options, axes = self._stream.options, self._stream.pipeline.fields.axes
+        shares = fair_shares(batch.rows, options.loads)
+        fields = zip(batch.names, batch.arrays, axes)
+        sent = [send(*field, shares, options.devices, owned=True) for field in fields]
+        self._in_flight.append([a for field in sent for a in field if isinstance(a, NDArray)])
+        return sent
 
     def _as_source(self) -> AdapterSource:
         return AdapterSource("DataIterLoader", self._stream, ordered=not self._as_dict)

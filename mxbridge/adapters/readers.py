@@ -38,7 +38,7 @@ _VERBS = {
     model.FeedForward.score.__code__: "score",
     model.FeedForward.predict.__code__: "predict",
 }
-_READING = "__iter__", "__next__", "next", "iter_next", "peek", "_next_batch", "_epoch_of_fit"
+_READING = "__iter__", "__next__", "next", "iter_next", "peek", "_epoch_of_fit"
 _UP_TO_EIGHT_DEVICES = tuple((1,) * count for count in range(1, 9))
 
 

@@ -20,11 +20,6 @@ def as_numpy(array: Any) -> np.ndarray:
     return host.view(array) if isinstance(array, nd.NDArray) else np.asarray(array)
 
 
-def as_legacy(array: nd.NDArray) -> nd.NDArray:
-    """The same memory as an ``mx.nd`` array, since Module rejects ``mx.np``."""
-    return array.as_nd_ndarray() if type(array) is mx_np.ndarray else array
-
-
 def shape_of(array: Any) -> Shape:
     """The shape of any kind of array, or of a nested list."""
     return array.shape if type(array) in DENSE else tuple(np.shape(array))
@@ -81,16 +76,6 @@ def join(pieces: Sequence[tuple[Any, int, int]], axis: int) -> Any:
         joined = np.concatenate(parts, axis, host.empty(shape, np.result_type(*parts)))
     owner = host.owner(joined) if isinstance(first, nd.NDArray) else None
     return joined if owner is None else owner
-
-
-def repeat_rows(array: Any, rows: int, axis: int) -> Any:
-    """The array followed by its own rows, over and over, until it has ``rows`` of them."""
-    have = shape_of(array)[axis]
-    while have < rows:
-        more = min(have, rows - have)
-        array = join([(array, 0, have), (array, 0, more)], axis)
-        have += more
-    return array
 
 
 def _join_csr(pieces: Sequence[tuple[Any, int, int]]) -> CSRNDArray:

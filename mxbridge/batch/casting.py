@@ -46,8 +46,7 @@ def to_ndarray(
                 return owner, value.shape
     elif type(value) in arrays.DENSE:
         if owned and (dtype is None or dtype == value.dtype):
-            legacy = value if type(value) is nd.NDArray else value.as_nd_ndarray()
-            return legacy, value.shape
+            return value.as_nd_ndarray(), value.shape
         value = host.view(value)
     elif arrays.is_csr(value) or hasattr(value, "tocsr"):
         return _to_csr(name, value, dtype, owned), tuple(map(int, value.shape))

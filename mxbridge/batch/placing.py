@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-from collections import deque
 from typing import Any, Sequence
 
 from mxnet import Context, autograd, nd
@@ -12,8 +10,6 @@ from mxnet.util import is_np_array
 
 from . import arrays, host
 from .casting import to_ndarray
-from .record import Batch
-from .shares import fair_shares
 
 
 def contexts(ctx: Context | Sequence[Context]) -> list[Context]:
@@ -30,32 +26,6 @@ def for_gluon(fields: list[nd.NDArray]) -> list[nd.NDArray]:
     if not is_np_array():
         return fields
     return [array.as_np_ndarray() if type(array) is nd.NDArray else array for array in fields]
-
-
-class Dispatcher:
-    """Sends a series of batches to the devices, no more than two ahead of the engine."""
-
-    def __init__(self, devices: list[Context], loads: Sequence[float]) -> None:
-        self._devices = devices
-        self._shares = functools.lru_cache(16)(functools.partial(fair_shares, loads=loads))
-        self._in_flight: deque[list[nd.NDArray]] = deque()
-
-    def send(self, batch: Batch, axes: Sequence[int]) -> list[list[Any]]:
-        # MXNet queues work without limit, and each queued step keeps its batch on the device.
-        if len(self._in_flight) == 2:
-            for array in self._in_flight.popleft():
-                if isinstance(array, nd.NDArray):
-                    host.wait_until_unused(array)
-        shares = self._shares(batch.rows)
-        sent = [
-            send(field, array, axis, shares, self._devices, owned=True)
-            for field, (array, axis) in enumerate(zip(batch.arrays, axes))
-        ]
-        self._in_flight.append([each for field in sent for each in field])
-        return sent
-
-    def clear(self) -> None:
-        self._in_flight.clear()
 
 
 def send(
@@ -82,7 +52,7 @@ def send(
     if type(array) in arrays.DENSE:
         from_gpu = array.context.device_type == "gpu"
         if (from_gpu or "gpu" in [each.device_type for each in devices]) and array.size:
-            slices = _copy_in_engine(arrays.as_legacy(array), axis, shares, devices)
+            slices = _copy_in_engine(array.as_nd_ndarray(), axis, shares, devices)
             if not (owned or from_gpu):
                 # The engine orders its own writes, but not those to memory shared through DLPack.
                 for each in slices:

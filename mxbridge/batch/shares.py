@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import heapq
 import math
 from typing import Sequence
 
@@ -29,12 +28,8 @@ def fair_shares(rows: int, loads: Sequence[float]) -> list[int]:
         return [1] * rows
     total = sum(loads)
     shares = [max(1, int((rows - len(loads)) * load / total)) for load in loads]
-    queue = [((shares[i] + 0.5) / load, i) for i, load in enumerate(loads)]
-    heapq.heapify(queue)
     for _ in range(rows - sum(shares)):
-        device = queue[0][1]
-        shares[device] += 1
-        heapq.heapreplace(queue, ((shares[device] + 0.5) / loads[device], device))
+        shares[min(range(len(loads)), key=lambda each: (shares[each] + 0.5) / loads[each])] += 1
     return shares
 
 

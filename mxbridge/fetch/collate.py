@@ -38,7 +38,7 @@ def as_input(array: Any) -> mx.nd.NDArray:
     """An array as Gluon's transforms take it in the current NumPy mode."""
     if not isinstance(array, mx.nd.NDArray):
         array = to_ndarray(0, array, None, True)[0]
-    return array.as_np_ndarray() if mx.util.is_np_array() else arrays.as_legacy(array)
+    return array.as_np_ndarray() if mx.util.is_np_array() else array.as_nd_ndarray()
 
 
 def collate(samples: Sequence[Any]) -> Any:

@@ -336,7 +336,7 @@ class Stream:
     def _next_or_raise(self) -> Batch | None:
         self._look()
         ahead = self._ahead
-        if isinstance(ahead, Exception):
+        if isinstance(ahead, BaseException):
             self._pass = self._ahead = None
             try:
                 raise ahead

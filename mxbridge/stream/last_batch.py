@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import functools
 import itertools
@@ -181,20 +180,15 @@ class LastBatch:
         for name, array, shape, axis in zip(batch.names, batch.arrays, batch.shapes, self._axes):
             if axis >= 0 and not arrays.is_csr(array):
                 check_shape(name, arrays.with_length(shape, axis, rows))
-        padded = copy.copy(batch)
+        padded = donor = batch
         if before is not None and self.borrows(batch.rows) and self._alike(before, batch):
-            borrowed = min(before.rows, rows - batch.rows)
-            padded = joined([(batch, 0, batch.rows), (before, 0, borrowed)], self._axes)
-            padded.index = batch.index if padded.index is None else padded.index
-        if padded.indexes_rows():
-            padded.index = arrays.repeat_rows(padded.index, rows, 0)
-        padded.arrays = [
-            own if axis < 0 else arrays.repeat_rows(array, rows, axis)
-            for own, array, axis in zip(batch.arrays, padded.arrays, self._axes)
-        ]
-        padded.shapes = [array.shape for array in padded.arrays]
-        padded.rows, padded.pad, padded.offset = batch.rows, rows - batch.rows, batch.offset
-        padded.repeated = batch.repeated
+            donor = before
+        while padded.rows < rows:
+            more = donor, 0, min(donor.rows, rows - padded.rows)
+            # The empty last piece gives the offset, and the fields that have no rows.
+            padded = donor = joined([(padded, 0, padded.rows), more, (batch, 0, 0)], self._axes)
+        padded.index = batch.index if padded.index is None else padded.index
+        padded.rows, padded.pad = batch.rows, rows - batch.rows
         return padded
 
     def _alike(self, first: Batch, second: Batch) -> bool:

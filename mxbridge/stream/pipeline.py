@@ -19,7 +19,7 @@ from .last_batch import LastBatch, joined
 #: A pass, the source's batches to pass over, and the rows to pass over in the batch after those.
 Place = Tuple[PassPlan, int, int]
 #: A batch, the error that stands in a batch's place, or None for the end of the pass.
-Item = Optional[Union[Batch, Exception]]
+Item = Optional[Union[Batch, BaseException]]
 #: The values of each field that a plan's checksums take in. Release 0.2 saved only the first.
 _CHECKSUMS = {"checksum": 4096, "whole checksum": None}
 

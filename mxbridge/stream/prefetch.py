@@ -13,7 +13,7 @@ import queue
 import threading
 import zlib
 from collections import defaultdict
-from typing import Callable, Iterator
+from typing import Any, Callable, Iterator
 
 import mxnet as mx
 
@@ -63,8 +63,8 @@ class Prefetcher:
     def started(self) -> bool:
         return self._thread is not None
 
-    def read(self, batches: Iterator[Batch], depth: int) -> Iterator[Batch]:
-        """The same batches and the same error, in order, with at most ``depth`` read early."""
+    def read(self, batches: Iterator[Batch], depth: int) -> Iterator[Any]:
+        """The same batches, and any error as an item, with at most ``depth`` read early."""
         job = ReadAhead(batches, depth)
         with self._lock:
             if self._ended:
@@ -75,7 +75,7 @@ class Prefetcher:
                 thread = _Thread()
             self._thread, self.job = thread, job
             thread.tasks.put(job.run)
-        return job
+        return iter(job.take, None)
 
     def interrupt(self) -> bool:
         """Ask the thread to read no more of this pass. Return whether it may still be reading."""
@@ -111,7 +111,7 @@ class ReadAhead:
     def __init__(self, batches: Iterator[Batch], depth: int) -> None:
         self.done = False
         self._batches, self._depth = batches, depth
-        self._ready: queue.SimpleQueue[Batch | BaseException] = queue.SimpleQueue()
+        self._ready: queue.SimpleQueue[Batch | BaseException | None] = queue.SimpleQueue()
         #: One item for each batch that has been taken.
         self._taken: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._stopped = False
@@ -122,16 +122,8 @@ class ReadAhead:
         drawn = mx.nd.random.shuffle(mx.nd.arange(16, ctx=mx.cpu())).asnumpy()
         self._seed = zlib.crc32(drawn.data) >> 1
 
-    def __iter__(self) -> ReadAhead:
-        return self
-
-    def __next__(self) -> Batch:
+    def take(self) -> Batch | BaseException | None:
         item = self._ready.get()
-        if isinstance(item, BaseException):
-            try:
-                raise item
-            finally:
-                del item  # Its traceback holds this frame, and with it the whole stream.
         self._taken.put(None)
         return item
 
@@ -156,7 +148,7 @@ class ReadAhead:
                     self._ready.put(self._load())
         except BaseException as error:
             self._batches, self.done = iter(()), True
-            self._ready.put(StopIteration() if type(error) is StopIteration else error)
+            self._ready.put(None if type(error) is StopIteration else error)
 
     def _load(self) -> Batch:
         with forking.loading_lock():

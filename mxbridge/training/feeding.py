@@ -43,7 +43,7 @@ def _names_of(count: int, *candidates: Sequence[DataDesc]) -> list[str | None]:
 
 def _as_ndarray(name: object, array: Any) -> NDArray:
     if isinstance(array, NDArray):
-        return array if type(array) is NDArray else array.as_nd_ndarray()
+        return array.as_nd_ndarray()
     return to_ndarray(name, array, None, False)[0]
 
 
