@@ -310,6 +310,11 @@ def _learning(graph: Graph, requests: Mapping[str, str]) -> set[int]:
     for number, node in enumerate(graph.nodes):
         asks = node.op == "null" and node.name in requests
         passes = node.op not in NO_GRADIENT and any(e[0] in found for e in node.inputs)
+        if passes and node.op == "SoftmaxOutput" and node.get("out_grad"):
+            raise ValueError(
+                f"{node} has out_grad=True, but MXNet would ignore the gradient that it is given. "
+                "Build the loss from log_softmax and pick, or bind with for_training=False."
+            )
         if asks or passes:
             found.add(number)
     return found

@@ -64,13 +64,16 @@ class StageSymbol:
     def _as_it_is(self) -> mx.sym.Symbol:
         network, edits = self._graph.network, self._program.edits(self._rows)
         plain = not self._layout.workspace and not self._layout.alone
-        if plain and not edits and "LeakyReLU" not in network.operators:
+        repeats = len(set(network.outputs)) < len(network.outputs)
+        if plain and not (edits or repeats or "LeakyReLU" in network.operators):
             return network.symbol
         for number, node in enumerate(network.nodes):
             node = edits.get(number, node)
             inputs = [(self._made[source, 0][0], index) for source, index in node.inputs]
             self._made[number, 0] = self._mended(number, node, inputs)
         outputs = [(self._made[source, 0][0], index) for source, index in network.outputs]
+        # MXNet would take only the last of the gradients for an array that is output twice.
+        outputs = [self._op("_copy", e) if e in outputs[:n] else e for n, e in enumerate(outputs)]
         return network.symbol_of(self._nodes, outputs)
 
     def _cut_out(self) -> mx.sym.Symbol:

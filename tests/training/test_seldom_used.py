@@ -213,3 +213,32 @@ def test_a_second_backward_pass_is_refused_only_if_it_would_draw_again(is_train)
         module.backward()
     for pair in zip(gradients(module), first):
         assert_close(*pair)
+
+
+@pytest.mark.parametrize("keywords", [{}, {"micro_batch": 3}, {"memory_limit": "1G"}], ids=str)
+def test_an_array_that_is_output_twice_takes_both_gradients(keywords):
+    hidden = S.FullyConnected(S.var("data"), num_hidden=3, no_bias=True)
+    module = mxbridge.Module(S.Group([hidden, hidden]), label_names=None, **keywords)
+    ready(module, labels=None).forward(DataBatch(batch().data), True)
+    first, second = (table(8, (3,), seed)[0] for seed in (1, 2))
+    module.backward([mx.nd.array(first), mx.nd.array(second)])
+    assert_close(gradients(module)[0], (first + second).T @ batch().data[0].asnumpy())
+
+
+def test_a_loss_that_is_output_twice_needs_no_gradients():
+    found = []
+    for classes in mx.mod, mxbridge:
+        module = ready(classes.Module(S.Group([classifier()] * 2)))
+        module.forward_backward(batch())
+        found.append(module.get_outputs() + gradients(module))
+    for pair in zip(*found):
+        assert_close(*pair)
+
+
+def test_a_softmax_that_would_ignore_its_gradient_predicts_but_does_not_train():
+    net = S.SoftmaxOutput(scores(), name="softmax", out_grad=True)
+    module = ready(mxbridge.Module(net), for_training=False)
+    module.forward(batch())
+    assert_close(module.get_outputs()[0].sum(1), np.ones(8))
+    with pytest.raises(ValueError, match=r"out_grad=True.*log_softmax"):
+        ready(mxbridge.Module(net))
