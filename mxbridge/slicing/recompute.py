@@ -40,7 +40,7 @@ def recompute(symbol: mx.sym.Symbol, **shapes: Sequence[int]) -> mx.sym.Symbol:
     given = {name: tuple(shape) for name, shape in shapes.items()}
     _check_shapes(Network(symbol), given)
     # cuDNN's BatchNorm would move its statistics in both runs. MXNet's own kernel moves them once.
-    marked = mark(with_plain_layouts(symbol, given), given, cudnn_off=True)
+    marked = mark(with_plain_layouts(symbol), given, cudnn_off=True)
     if os.environ.get("MXNET_USE_FUSION") != "0" and mx.runtime.Features().is_enabled("CUDA"):
         warnings.warn(
             "On a GPU, MXNet's operator fusion fails to bind most recomputed symbols. "

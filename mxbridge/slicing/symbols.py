@@ -95,14 +95,14 @@ class StageSymbol:
 
     def _tuned(self, symbol: mx.sym.Symbol) -> mx.sym.Symbol:
         recomputes = self._layout.recomputes and self.backward
-        if self._stage.keeps and not recomputes:
+        if recomputes or not self._stage.keeps:
+            symbol = with_plain_layouts(symbol)
+        if not recomputes:
             return symbol
         shapes = {**self._graph.weights, **{n: self.shape_of(e) for n, e in self.inputs.items()}}
         for number in self._program.totals:
             shapes.update((n, s) for n, (s, _) in totals.arrays_of(self._graph, number).items())
-        shapes = {name: shapes[name] for name in symbol.list_inputs()}
-        symbol = with_plain_layouts(symbol, shapes)
-        return mark(symbol, shapes) if recomputes else symbol
+        return mark(symbol, {name: shapes[name] for name in symbol.list_inputs()})
 
     def _mended(self, number: int, node: Node, inputs: list[Entry]) -> Entry:
         """Add a node, with the changes that it needs in slices and out of them."""
