@@ -77,12 +77,16 @@ class Step:
         :param heads: The gradients of some outputs, by index, in the parts that ``output`` gives.
         """
         last = self._program.last_learning
+        # A second pass runs forward again, perhaps with new weights, into the outputs' own arrays.
+        outputs = self._outputs.values() if self._is_direct_repeat else ()
+        unchanged = Snapshot(array for held in outputs for array in held.parts.values())
         self.forward(last + self._stages[last].keeps)
         self._begin_backward(heads)
         for stage in reversed(self._stages[: last + 1]):
             self._run_backward(stage)
             self.forward()  # The last stage has given its results on the way.
         self._end_backward()
+        unchanged.restore()
 
     def output(self, index: int) -> Parts:
         if not self.ran:
@@ -137,6 +141,10 @@ class Step:
                 "again before another backward()."
             )
         return self._binding
+
+    @property
+    def _is_direct_repeat(self) -> bool:
+        return self.layout.direct and self._done < self._known
 
     def _run_forward(self, stage: Stage) -> None:
         if self._done < self._known and stage.keeps and stage.draws and self.is_train:
@@ -242,7 +250,8 @@ class Step:
             mx.nd.waitall()
 
     def _load(self, stage: Stage, run: Run, rows: Slice) -> None:
-        for entry in stage.reads:
+        # For a repeat, the executor still has the inputs, which the caller may have refilled.
+        for entry in () if self._is_direct_repeat else stage.reads:
             name = run.made.name_of(entry)
             held = self._kept.get(entry) or self.inputs.get(name)
             if held is not None and name in run.inputs:
@@ -386,7 +395,7 @@ class Step:
 
 
 class Snapshot:
-    """Moving statistics as they are now, kept on the host."""
+    """Arrays such as moving statistics as they are now, kept on the host."""
 
     def __init__(self, arrays: Iterable[NDArray]) -> None:
         self._saved = [(array, _on_host(array)) for array in arrays]

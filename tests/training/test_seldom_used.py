@@ -46,6 +46,31 @@ def second_backward_through_a_whole_stage(classes, options, _):
     return found
 
 
+def second_backward_after_a_refill_and_an_update(classes, options, _):
+    module = ready(classes.Module(scores(), label_names=None, **options), labels=None)
+    module.init_optimizer(optimizer_params=SGD)
+    [buffer], heads = batch().data, [mx.nd.ones((8, 3))]
+    module.forward(DataBatch([buffer]), True)
+    module.backward(heads)
+    buffer[:] = 7
+    module.backward(heads)
+    found = gradients(module)
+    module.update()
+    module.backward(heads)
+    return found + module.get_outputs()
+
+
+def many_axes_and_integers_beside_a_convolution(classes, options, _):
+    data = S.reshape(S.var("data"), (0, 1, 2, 2))
+    hidden = S.Convolution(data, num_filter=2, kernel=(1, 1)).reshape((0, 1, 1, 1, 2, 2, 2))
+    steps = S.relu(S.cast(S.BlockGrad(data) * 3, "int32")).astype("float32")
+    net = S.concat(S.relu(hidden + hidden).flatten(), steps.flatten())
+    net = classifier(S.BatchNorm(S.FullyConnected(net, num_hidden=4, name="a"), name="b"))
+    module = ready(classes.Module(net, **options))
+    module.forward_backward(batch())
+    return module.get_outputs()
+
+
 def shared_modules_between_their_passes(classes, options, _):
     net = S.SoftmaxOutput(normalized(), name="softmax")
     first, second = ready(classes.Module(net, **options)), classes.Module(net, **options)
@@ -177,6 +202,8 @@ def second_optimizer(classes, options, _):
     "program",
     [
         second_backward_through_a_whole_stage,
+        second_backward_after_a_refill_and_an_update,
+        many_axes_and_integers_beside_a_convolution,
         shared_modules_between_their_passes,
         sum_from_an_earlier_stage,
         batch_size_in_a_slice,
