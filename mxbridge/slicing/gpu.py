@@ -44,7 +44,7 @@ def bounding(op: str, own: Callable[..., Any], size: int) -> dict[str, Any]:
     if not size or op not in CONVOLUTIONS:
         return {}
     mode = own("cudnn_tune") if own("cudnn_tune") in CONVOLUTIONS[op] else CONVOLUTIONS[op][0]
-    return {"cudnn_tune": mode, "workspace": min(size >> 20, own("workspace") or size)}
+    return {"cudnn_tune": mode, "workspace": min(size >> 20, int(own("workspace") or size))}
 
 
 def empty_pool(ctx: mx.Context) -> None:

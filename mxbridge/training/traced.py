@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import dis
 import itertools
 import operator
 import random
@@ -71,9 +72,10 @@ def _tells_arrays_from_symbols(block: Block) -> bool:
     """
     methods = (getattr(type(block), name, None) for name in ("forward", "hybrid_forward"))
     for function in (queue := [each for each in methods if type(each) is FunctionType]):
-        names = function.__code__.co_names
-        if _is_users(function) and not _KINDS.isdisjoint(names):
-            return True
+        names = [i.argval for i in dis.get_instructions(function) if i.opcode in dis.hasname]
+        for before, name in zip(["", *names], names) if _is_users(function) else ():
+            if name in _KINDS and (name != "ndarray" or function.__globals__.get(before) is not np):
+                return True
         homes = vars(block), function.__globals__, *map(vars, type(block).__mro__)
         found = (home[name] for home in homes for name in names if name in home)
         queue += {each for each in found if _is_users(each)}.difference(queue)

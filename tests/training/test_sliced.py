@@ -535,6 +535,15 @@ def test_code_that_tells_arrays_from_symbols_takes_plain_gluons_branch(alike, ma
     alike(lambda run: run.train(run.block(make())), hybrid)
 
 
+def test_code_that_only_asks_for_numpys_arrays_is_traced(alike, caplog):
+    def code(F, layer, x, scale=2.0):
+        return layer(x) * (scale.mean() if isinstance(scale, np.ndarray) else scale)
+
+    with caplog.at_level(logging.INFO, "mxbridge"):
+        alike(lambda run: run.train(run.block(Net(code, dense()))))
+    assert "in slices" in caplog.text and "can't be traced" not in caplog.text
+
+
 def test_an_input_may_be_refilled_before_the_backward_pass(alike):
     def loop(run):
         net, buffer = run.block(stack(nn.HybridLambda(lambda F, x: x / 2), dense())), run.data(9, 4)
