@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Hashable, Iterable, Iterator, Sequence
 
 from mxnet import nd
@@ -53,14 +54,15 @@ class DataIterSource(Source):
         if resets and self.early is None and not inspection.at_start(self._iterator):
             self._reset()
         held = inspection.held_by(self._iterator)
+        cursor_of = functools.partial(inspection.cursor_of, inherited=True)
         # An iterator that the class holds counts only once its cursor has moved.
-        inner = [each for each in held[1:] if inspection.cursor_of(each) is not None]
-        self._note(each for each in held if each is held[0] or inspection.cursor_of(each) is None)
-        cursors, given = list(map(inspection.cursor_of, inner)), [0] * len(inner)
+        inner = [each for each in held[1:] if cursor_of(each) is not None]
+        self._note(each for each in held if each is held[0] or cursor_of(each) is None)
+        cursors, given = list(map(cursor_of, inner)), [0] * len(inner)
         moved: list[int] = []
         ahead: list[DataBatch | None] = []
         while (item := ahead.pop() if ahead else self._next()) is not None:
-            before, cursors = cursors, list(map(inspection.cursor_of, inner))
+            before, cursors = cursors, list(map(cursor_of, inner))
             moved = [n for n in range(len(inner)) if cursors[n] != before[n]] or moved
             self._note(inner[n] for n in moved)
             batch = self._records.read(item, trim=not self._rolls_over, copy=not self._is_stock)

@@ -86,8 +86,25 @@ def held_by(iterator: Any, resized: bool = False) -> list[Any]:
 
     :param resized: Look inside a ResizeIter too, whose passes are not those of its iterator.
     """
-    inside = _inside(iterator, () if resized else (ResizeIter,))
-    return [iterator, *(e for e in inside if hasattr(type(e), "reset") and acts_as_data_iter(e))]
+    found = [*nested_in(iterator, resized), *_inside(iterator, () if resized else (ResizeIter,))]
+    held = (each for each in found if hasattr(type(each), "reset") and acts_as_data_iter(each))
+    return list({id(each): each for each in [iterator, *held]}.values())
+
+
+def nested_in(iterator: Any, resized: bool) -> list[Any]:
+    """Of ``held_by``, those with no helper in between. Checkpoints store them in this order."""
+    found = {id(iterator): iterator}
+    for each in (queue := [iterator]):
+        if isinstance(each, ResizeIter) and not resized:
+            continue
+        for value in list(getattr(each, "__dict__", {}).values()):
+            values = value.values() if isinstance(value, dict) else value
+            for inner in values if isinstance(value, _CONTAINERS) else [value]:
+                if not hasattr(type(inner), "reset"):
+                    break  # It may be a list of millions of samples.
+                if id(inner) not in found and acts_as_data_iter(inner):
+                    queue.append(found.setdefault(id(inner), inner))
+    return queue
 
 
 def holds_record_reader(dataset: object) -> bool:
@@ -100,7 +117,7 @@ def _inside(thing: object, closed: tuple[type, ...]) -> list[Any]:
     seen, queue = {id(thing)}, [thing]
     for each in itertools.islice(queue, _MOST_OBJECTS):
         kind = type(each)
-        is_ours = kind.__module__.startswith("mxbridge.") and each is not thing
+        is_ours = str(kind.__module__).startswith("mxbridge.") and each is not thing
         if is_ours or issubclass(kind, (ModuleType, type, *closed)):
             continue
         holder: Any = each if issubclass(kind, _CONTAINERS) else getattr(each, "__dict__", ())
@@ -126,10 +143,10 @@ def shuffles(iterator: Any) -> bool:
     return bool(asked) or isinstance(iterator, BucketSentenceIter)
 
 
-def cursor_of(iterator: Any) -> int | None:
+def cursor_of(iterator: Any, inherited: bool = False) -> int | None:
     """Where one of MXNet's Python iterators stands, which shows any other reader."""
-    name = _CURSORS.get(type(iterator))
-    return getattr(iterator, name) if name else None
+    kinds = type(iterator).__mro__[: None if inherited else 1]
+    return next((getattr(iterator, _CURSORS[k], None) for k in kinds if k in _CURSORS), None)
 
 
 def rows_in(iterator: Any) -> int | None:

@@ -111,6 +111,16 @@ def test_the_filler_of_an_iterator_that_is_restarted_beside_another_costs_no_row
     assert [rows_of(loader) for _ in range(3)] == [list(range(rows))] * 3
 
 
+def test_a_subclass_that_only_a_helper_holds_leaves_the_pad_as_it_is():
+    class Rolling(mx.io.NDArrayIter):
+        __module__ = None  # As in some proxies.
+
+    spare = Rolling(*table(10), 4, last_batch_handle="roll_over")
+    rows, settings = [range(4), range(4, 8), [8, 9, 0, 1]], types.SimpleNamespace(train=spare)
+    own = Feed(rows, pads=[0, 0, 2], settings=settings)
+    assert rows_of(DataIterLoader(own)) == list(range(10))
+
+
 def test_a_class_that_chains_iterators_and_drops_their_pad_gives_each_row_once():
     class Chain(Feed):
         def __iter__(self):

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+import types
 
 import checkpoint_support
 import numpy as np
@@ -392,6 +393,24 @@ def test_sparse_weights_in_a_kvstore_resume(tmp_path):
     words = S.Embedding(S.abs(S.var("data")), weight, 9, 3, sparse_grad=True)
     symbol = S.SoftmaxOutput(S.sum(words, axis=1), name="softmax")
     check_resumes(tmp_path, [(1, 3, terminate)], symbol=symbol, devices=2)
+
+
+def test_an_iterator_in_a_helper_is_no_part_of_the_stored_fingerprint(tmp_path):
+    """Stored checkpoints have none for it, and would be taken for another job's."""
+
+    def job(epochs, hide):
+        inner = mx.io.NDArrayIter(*table(16), 8)
+        source = mx.io.DataIter(8)
+        vars(source).update(provide_data=inner.provide_data, provide_label=inner.provide_label)
+        source.reset, source.next = lambda: inner.reset(), lambda: inner.next()
+        source.helper = None if hide else types.SimpleNamespace(inner=inner)
+        seen = []
+        mxbridge.Module(classifier()).fit(
+            source, num_epoch=epochs, checkpoint=tmp_path, batch_end_callback=seen.append
+        )
+        return [each.epoch for each in seen]
+
+    assert job(1, hide=True) + job(2, hide=False) == [0, 0, 1, 1]
 
 
 def test_a_metric_with_a_lambda_or_a_helper_keeps_its_count(tmp_path):

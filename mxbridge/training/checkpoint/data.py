@@ -23,7 +23,7 @@ from ...datasets.hdf5 import HDF5Dataset
 from ...datasets.recordio import RecordFile
 from ...fetch.datasets import Layers, Unknown, columns_of, encoded_images
 from ...sources.base import len_of
-from ...sources.inspection import held_by
+from ...sources.inspection import held_by, nested_in
 from ..sources import OpenSource
 from ..stock import in_legacy_mode
 
@@ -181,7 +181,7 @@ def describe(train: OpenSource) -> dict[str, Any]:
     if train.is_direct:
         found["fields"] = [f"{d.name} {tuple(d.shape)}" for side in train.fields for d in side]
         found["the data's length"] = getattr(source, "num_data", None) or len_of(source)
-    tables = [table for each in held_by(inner, resized=True) for table in _tables_of(each)]
+    tables = [table for each in nested_in(inner, resized=True) for table in _tables_of(each)]
     found["the data's fingerprint"] = [size for table in tables for size in _row_keys(table)[1]]
     with contextlib.suppress(Unknown):
         found["the data's fingerprint"].append(_digest(getattr(inner, "_dataset", inner)))
