@@ -43,6 +43,11 @@ class Node(NamedTuple):
         """An attribute as a Python value."""
         return _parse(self.attrs[name]) if name in self.attrs else default
 
+    def listed(self, name: str) -> tuple[Any, ...]:
+        """An attribute that is a tuple, for which MXNet also takes one number."""
+        value = self.get(name)
+        return (value,) if isinstance(value, int) else tuple(value or ())
+
     def with_attributes(self, **values: Any) -> Node:
         return self._replace(attrs={**self.attrs, **{k: str(v) for k, v in values.items()}})
 

@@ -195,7 +195,7 @@ def window(call: Call) -> Rows | None:
     if not rows:
         return None
     begin, end, step = (
-        (*(call.get(name) or ()), *[None] * len(call.output))[rows.axis]
+        (*call.node.listed(name), *[None] * len(call.output))[rows.axis]
         for name in ("begin", "end", "step")
     )
     call.rigid = end is not None

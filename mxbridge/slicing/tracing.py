@@ -70,7 +70,7 @@ class Trace:
             assert value.rows is not None
             shape = value.shape_for(rows)
             if node.op == "slice":
-                end = with_length(tuple(node.get("end")), value.rows.axis, shape[value.rows.axis])
+                end = with_length(node.listed("end"), value.rows.axis, shape[value.rows.axis])
                 edits[number] = node.with_attributes(end=end)
             elif "eshape" in node.op:
                 edits[number] = node._replace(inputs=node.inputs[:1]).as_op("Reshape", shape=shape)

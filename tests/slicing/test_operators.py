@@ -117,6 +117,7 @@ example(
     "slice",
     "abc",
     {"begin": (None, 0), "end": (None, 1)},
+    {"begin": 1, "end": 2},
     {"begin": (None,), "end": (None,), "step": (-1,)},
 )
 example("slice_like", "adc abc", {}, {"axes": (1,)})
