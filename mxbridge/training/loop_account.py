@@ -26,6 +26,8 @@ class Need(NamedTuple):
     plain: float
     #: The temporary space that its convolutions may take for good.
     workspace: int = 0
+    #: It is a single layer in a larger net. Its stages would save nothing, and hold a gradient.
+    is_layer: bool = False
 
 
 class LoopAccount(Account):
@@ -72,7 +74,7 @@ class LoopAccount(Account):
     def admits(self, inputs: Sequence[NDArray], need: Need) -> bool:
         """Enter a call's bytes. Return whether it has room to run as plain Gluon."""
         if not self.ledgers:
-            return need.plain == 0
+            return need.plain == 0 or need.is_layer
         ctx, recorded, learns = self.devices[0], self.recorded, autograd.is_recording()
         ends, ledger = _bytes_on(ctx, inputs) + need.outputs * (1 + learns), self.ledgers[ctx]
         self._ends += ends
@@ -81,7 +83,7 @@ class LoopAccount(Account):
         recorded["next"] = max(recorded.get("next", 0), ends)
         room = min(self.room(0, False), self.room(0, learns and not self._is_roomy, True))
         workspace = max(0, need.workspace - ledger.temporary)
-        fits = need.plain + workspace <= room
+        fits = need.plain + workspace <= room or (need.is_layer and self.memory_limit == "auto")
         ledger.temporary += workspace * fits
         size = need.plain if fits else 0
         self._make_way((learns, fits, *(array.shape for array in inputs)), size, ends)

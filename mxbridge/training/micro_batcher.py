@@ -24,7 +24,7 @@ from ..sources.data_batch import descriptors, read_batch
 from ..sources.inspection import shadowed
 from .sliced import SCOPE, BlockSlicer
 from .sources import pad_is_filler
-from .traced import GluonModel, Traced, Untraceable, arrays_in, map_arrays
+from .traced import GluonModel, Traced, Untraceable, arrays_in, check_branches, map_arrays
 
 
 def split_batch(
@@ -137,6 +137,7 @@ class MicroBatcher:
         written = [p._grad for p in self._params if p.grad_req == "write"]
         Gradients(array.as_nd_ndarray() for array in arrays_in(written)).zero()
         try:
+            check_branches("loss_fn", [getattr(loss_fn, "__func__", loss_fn)])
             losses = self._as_graph(call, fields)
         except Untraceable:
             losses = self._as_it_is(call, fields, counts[0])

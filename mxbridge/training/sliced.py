@@ -21,13 +21,15 @@ import weakref
 from typing import Any, Hashable, Sequence, TypeVar
 
 import mxnet as mx
+import numpy as np
 from mxnet import autograd
 from mxnet.gluon import Block, HybridBlock, nn, rnn
 from mxnet.ndarray import NDArray
 
+from ..batch import host
 from ..batch.placing import for_gluon
 from ..memory.planner import LOG, Options
-from ..memory.search import Search
+from ..memory.search import Search, Way
 from ..slicing.gradients import Gradients
 from ..sources.inspection import shadowed
 from . import plain
@@ -109,13 +111,13 @@ class _BlockModel(GluonModel):
             with _LOCK:
                 try:
                     traced = Traced.of_block(block, args, undo=True)
-                    self._needs[kind, sizes] = self._measure(traced)
+                    self._needs[kind, sizes] = self._measure(traced, block not in _SLICERS)
                 except Untraceable:
                     self._needs[kind, sizes] = None
                     raise
         return self._needs[kind, sizes]
 
-    def _measure(self, traced: Traced) -> Need:
+    def _measure(self, traced: Traced, is_part: bool) -> Need:
         account, records = self.account, autograd.is_recording()
         planner, form, inputs = self.prepare(traced, "add", _learning(traced), initialize=False)
         graph = form.graph
@@ -124,6 +126,11 @@ class _BlockModel(GluonModel):
         if account.ledgers and records not in self._modes:
             self._modes.add(records)
             account.count_arrays(traced)
+        made = [entry for entry in graph.network.entries if graph.nodes[entry[0]].op != "null"]
+        inner = sum(map(graph.bytes_of, made)) * form.rows // graph.rows - outputs
+        # An operator and its activation, at most.
+        if is_part and len(made) <= 2 and inner <= outputs and len(account.devices) == 1:
+            return Need(outputs, inner, planner.layout(form, Way(False, None)).workspace, True)
         if len(account.devices) > 1 or planner.first_way(form) != (False, None):
             return Need(outputs, math.inf)
         if not account.ledgers:
@@ -152,21 +159,30 @@ class BlockSlicer:
 
     def call(self, block: Block, args: Sequence[Any]) -> Any:
         (model, arrays), workspace = self._model(block, args), 0
-        is_plain = isinstance(block, rnn.RecurrentCell) or has_graph(block)
+        is_plain, fault = isinstance(block, rnn.RecurrentCell) or has_graph(block), ""
         try:
             if model and (need := model.need(block, args, arrays)):
                 with _LOCK:
                     if model.is_stateful and _chained(arrays):
-                        need = need._replace(plain=math.inf)
+                        need = Need(need.outputs, math.inf)
                     if not model.account.admits(arrays, need):
                         return self._run_staged(block, args, model)
                 is_plain, workspace = True, need.workspace
                 self._tell("a share fits as it is, and runs as plain Gluon")
         except Untraceable as reason:
             then = "it runs whole" if is_plain else "the HybridBlocks inside it are sliced"
-            self._tell(f"{type(block).__name__} can't be traced ({reason}), so {then}")
-        with shadowed(SCOPE, slicer=False if is_plain else self, workspace=workspace):
-            return _plain_call(block, args)
+            fault = f"{type(block).__name__} can't be traced ({reason})"
+            self._tell(f"{fault}, so {then}")
+        try:
+            with shadowed(SCOPE, slicer=False if is_plain else self, workspace=workspace):
+                return _plain_call(block, args)
+        except MemoryError as error:
+            if fault:
+                note = "so the arrays between its blocks stay whole, and later ones will need more"
+                error.args = (
+                    f"{error} {fault}, {note}. Write it so that hybridize() would take it.",
+                )
+            raise
 
     def _model(self, block: Block, args: Sequence[Any]) -> tuple[_BlockModel | None, list[NDArray]]:
         if block not in self._models:
@@ -254,8 +270,21 @@ class StagedCall(autograd.Function):
         with _LOCK, autograd.pause(), mx.util.np_array(False):
             step.backward({n: [(step.layout.spans[0], h)] for n, h in enumerate(self._heads)})
             step.pending = retain
+            self._check_unused_outputs()
             found = [(a, step.whole_input_gradient(name)) for name, a in self.inputs.items()]
             return [(array, own.copyto(array.context)) for array, own in found if own is not None]
+
+    def _check_unused_outputs(self) -> None:
+        """Autograd leaves their operators out, where a graph may multiply zero by infinity."""
+        sizes = [np.abs(host.view(head)).max() for head in self._heads if len(self._heads) > 1]
+        types = self._step.layout.program.graph.types.values()
+        if 0 in sizes and np.isfinite(sizes).all() and np.dtype("float16") not in types:
+            sums = [array.grad.as_nd_ndarray().sum() for array, _ in self.trained]
+            if any(np.isnan(each.asscalar()) for each in sums):
+                raise ValueError(
+                    "A gradient is NaN, and the loss doesn't use one of the block's outputs. If "
+                    "that output takes a root or a logarithm of 0, detach() it in the block."
+                )
 
 
 class _Scope(threading.local):

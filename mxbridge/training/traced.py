@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import dis
+import functools
 import itertools
 import operator
 import random
 import sys
 import threading
 import weakref
-from types import FunctionType
-from typing import Any, Callable, Collection, Hashable, Iterator, NamedTuple, Sequence
+from types import CodeType, FunctionType
+from typing import Any, Callable, Collection, Hashable, Iterator, Mapping, NamedTuple, Sequence
 
 import mxnet as mx
 import numpy as np
@@ -38,6 +39,7 @@ from ..slicing.tracing import trace_of
 
 _MOST_PLANNERS, _SALTS, _ADAM = 8, itertools.count(), mx.optimizer.Adam()
 _KINDS = {"nd", "ndarray", "NDArray", "sym", "symbol", "Symbol"}
+_ATTRIBUTES = "LOAD_ATTR", "LOAD_METHOD"
 
 
 class Untraceable(Exception):
@@ -58,44 +60,53 @@ def visit(block: Block, is_outermost: bool = False) -> Block:
     assert TRACING.blocks is not None
     if not is_outermost and (block._forward_hooks or block._forward_pre_hooks):
         raise Untraceable(f"{block.name} has a hook")
-    if not has_graph(block) and _tells_arrays_from_symbols(block):
-        raise Untraceable(f"{block.name} may treat arrays and symbols differently")
+    if not has_graph(block):
+        methods = [getattr(type(block), name, None) for name in ("forward", "hybrid_forward")]
+        check_branches(block.name, methods, vars(block), *map(vars, type(block).__mro__))
     holders = [each for each in (vars(block), *vars(block).values()) if type(each) in (list, dict)]
     TRACING.blocks.setdefault(block, [(each, each.copy()) for each in holders])
     return block
 
 
-def _tells_arrays_from_symbols(block: Block) -> bool:
+def check_branches(owner: str, functions: list[Any], *homes: Mapping[str, Any]) -> None:
     """Code such as ``if F is nd`` takes another branch in a trace, and no guard can see that.
 
-    So this reads the names in the block's own code, and in the functions that those names lead to.
+    So this reads the names in the functions, and in those that the names lead to.
     """
-    methods = (getattr(type(block), name, None) for name in ("forward", "hybrid_forward"))
-    for function in (queue := [each for each in methods if type(each) is FunctionType]):
-        names = [i.argval for i in dis.get_instructions(function) if i.opcode in dis.hasname]
-        for before, name in zip(["", *names], names) if _is_users(function) else ():
-            if name in _KINDS and (name != "ndarray" or function.__globals__.get(before) is not np):
-                return True
-        homes = vars(block), function.__globals__, *map(vars, type(block).__mro__)
-        found = (home[name] for home in homes for name in names if name in home)
+    for function in (queue := [each for each in functions if type(each) is FunctionType]):
+        code, scope = function.__code__, function.__globals__
+        if _is_users(function) and any(scope.get(each) is not np for each in _kinds_in(code)):
+            raise Untraceable(f"{owner} may treat arrays and symbols differently")
+        found = (home[name] for home in (scope, *homes) for name in code.co_names if name in home)
         queue += {each for each in found if _is_users(each)}.difference(queue)
-    return False
+
+
+@functools.lru_cache(maxsize=256)
+def _kinds_in(code: CodeType) -> list[Any]:
+    """For each name of a kind of array that is used as a value, the name before its dot."""
+    steps = [*dis.get_instructions(code)]
+    return [
+        before.argval if step.opname in _ATTRIBUTES else None
+        for before, step, after in zip([steps[0], *steps], steps, steps[1:])
+        if step.opcode in dis.hasname and step.argval in _KINDS and after.opname not in _ATTRIBUTES
+    ]
 
 
 def _is_users(function: object) -> bool:
     return type(function) is FunctionType and not str(function.__module__).startswith("mxnet.")
 
 
-def _guard(owner: type, name: str, what: str, differs: Callable[[Any], bool]) -> None:
+def _guard(owner: type, name: str, what: str, differs: Callable[..., bool]) -> None:
     """End a trace where the user's code calls a method that means something else on symbols."""
 
-    def guarded(own: Any, *args: Any) -> Any:
+    def guarded(own: Any, *args: Any, **named: Any) -> Any:
         package = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
-        if TRACING.blocks is not None and package not in ("mxnet", "mxbridge") and differs(own):
-            raise Untraceable(f"it {what}")
-        return method(own, *args)
+        is_traced = TRACING.blocks is not None and package not in ("mxnet", "mxbridge")
+        if is_traced and differs(own, *args):
+            raise Untraceable(f"it {what.format(*args)}")
+        return method(own, *args, **named)
 
-    method = getattr(owner, name)
+    method = getattr(owner, name, object.__getattribute__)
     setattr(owner, name, guarded)
 
 
@@ -106,7 +117,10 @@ def _changes_mode(scope: Any) -> bool:
 def guard_symbols() -> None:
     _guard(autograd._RecordingStateScope, "__enter__", "changes autograd's mode", _changes_mode)
     for name in "__len__", "__getitem__", "__iter__":
-        _guard(Symbol, name, "indexes an array", lambda symbol: len(symbol.list_outputs()) == 1)
+        _guard(Symbol, name, "indexes an array", lambda own, *_: len(own.list_outputs()) == 1)
+    # A symbol takes the second number for ``reverse``, and hasattr would hide a failed look-up.
+    _guard(Symbol, "reshape", "gives reshape no tuple", lambda _, *sizes: len(sizes) > 1)
+    _guard(Symbol, "__getattr__", "reads an array's {}", lambda _, name: hasattr(NDArray, name))
 
 
 def has_graph(block: Block) -> bool:
@@ -194,7 +208,10 @@ class Traced:
         try:
             # A new name manager gives the same code the same names every time.
             with _or_untraceable(), mx.name.NameManager():
-                result = code(map_arrays(variable, args))
+                given = arrays_in(symbols := map_arrays(variable, args), Symbol)
+                result = code(symbols)
+                if [*map(id, given)] != [*map(id, arrays_in(symbols, Symbol))]:
+                    raise Untraceable("it writes into an argument")
                 result = map_arrays(lambda s: s.as_nd_ndarray(), result, (Symbol, NDArray))
                 # A cell's arrays last for one sequence.
                 lasting = [vars(each) for each in blocks if not isinstance(each, rnn.RecurrentCell)]

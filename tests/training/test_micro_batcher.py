@@ -262,3 +262,14 @@ def test_a_pad_that_counts_real_rows_drops_none():
     assert sorted(trained) == sorted([*ids] * 2)
     arrays = [mx.nd.ones((3, 1))], [mx.nd.arange(3)]
     assert rows_in(mx.io.DataBatch(*arrays, 1, provide_data=[("data", (4, 1))])) == [0, 1, 2]
+
+
+def doubled_if_real(loss):
+    return loss * 2 if isinstance(loss, mx.nd.NDArray) else loss
+
+
+def test_a_loss_that_tells_arrays_from_symbols_takes_plain_gluons_branch():
+    net, (x, y) = model(mx.cpu()), map(mx.nd.array, table(9))
+    batcher = mxbridge.MicroBatcher(net.collect_params(), mx.cpu(), micro_batch=2)
+    losses = batcher.backward(lambda x, y: doubled_if_real(CROSS_ENTROPY(net(x), y)), (x, y))
+    assert_close(losses, CROSS_ENTROPY(net(x), y) * 2)

@@ -401,6 +401,8 @@ def pauses(F, layer, x):
     [
         lambda F, layer, x: layer(x) / x.shape[0],
         lambda F, layer, x: layer(x) / len(x),
+        lambda F, layer, x: layer(x).sum(axis=1).reshape(-1, 1),
+        lambda F, layer, x: layer(x) * (2 if hasattr(x, "shape") else 3),
         lambda F, layer, x: F.broadcast_mul(layer(x), x[0]),
         lambda F, layer, x: layer(x) * x.mean(axis=0),
         lambda F, layer, x: F.contrib.boolean_mask(layer(x), x.sum(axis=1) > 0),
@@ -541,7 +543,65 @@ def test_code_that_only_asks_for_numpys_arrays_is_traced(alike, caplog):
 
     with caplog.at_level(logging.INFO, "mxbridge"):
         alike(lambda run: run.train(run.block(Net(code, dense()))))
-    assert "in slices" in caplog.text and "can't be traced" not in caplog.text
+    assert "can't be traced" not in caplog.text
+
+
+class Tutorial(nn.Block):
+    """As Gluon's tutorials write a net: no HybridBlock, and operators from ``nd``."""
+
+    def __init__(self, code):
+        super().__init__()
+        self.code, self.layer, self.norm = code, nn.Dense(4, use_bias=False), nn.BatchNorm()
+
+    def forward(self, x):
+        return self.code(self.norm(self.layer(x)), x)
+
+
+@pytest.mark.parametrize("code", [lambda h, x: mx.nd.relu(h + x), lambda h, x: h.reshape(x.shape)])
+@pytest.mark.parametrize("options", [{"micro_batch": 3}, {"memory_limit": "auto"}], ids=str)
+def test_single_layers_in_an_untraceable_block_run_as_plain_gluon(alike, code, options):
+    alike(lambda run: run.train(run.block(Tutorial(code))), staged=False, **options)
+
+
+def test_a_limit_that_an_untraceable_block_exceeds_names_the_cause():
+    net = mxbridge.sliced(Tutorial(lambda h, x: h.reshape(x.shape)), memory_limit="1M")
+    net.initialize(ctx=mx.cpu(1))
+    with pytest.raises(MemoryError, match=r"(?s)too small.*Tutorial can't be traced.*shape"):
+        net(mx.nd.ones((200_000, 4), mx.cpu(1)))
+
+
+def test_a_block_may_write_into_its_argument(alike):
+    def code(F, layer, x, cache):
+        cache["hidden"] = layer(x)
+        return cache["hidden"] * 2
+
+    def loop(run):
+        net, cache = run.block(Caching(code, dense())), {}
+        run.train(lambda x: net(x, cache) + cache["hidden"])
+
+    class Caching(Net):
+        def forward(self, *inputs):
+            return self.code(None, *self.layers, *inputs)
+
+    alike(loop)
+
+
+@pytest.mark.parametrize("detached", [False, True])
+def test_an_unused_output_that_would_make_the_gradient_nan_is_refused(alike, detached):
+    def code(F, layer, x):
+        hidden = layer(x)
+        root = (hidden * 0).sqrt()
+        return hidden, root.detach() if detached else root
+
+    def loop(run):
+        net = run.block(Net(code, dense()))
+        run.train(lambda x: net(x)[0] ** 2)
+
+    if detached:
+        alike(loop)
+    else:
+        with pytest.raises(ValueError, match=r"doesn't use one of the block's outputs.*detach"):
+            alike(loop)
 
 
 def test_an_input_may_be_refilled_before_the_backward_pass(alike):
