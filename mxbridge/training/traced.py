@@ -208,9 +208,9 @@ class Traced:
         try:
             # A new name manager gives the same code the same names every time.
             with _or_untraceable(), mx.name.NameManager():
-                given = arrays_in(symbols := map_arrays(variable, args), Symbol)
+                given = arrays_in(symbols := map_arrays(variable, args), object)
                 result = code(symbols)
-                if [*map(id, given)] != [*map(id, arrays_in(symbols, Symbol))]:
+                if [*map(id, given)] != [*map(id, arrays_in(symbols, object))]:
                     raise Untraceable("it writes into an argument")
                 result = map_arrays(lambda s: s.as_nd_ndarray(), result, (Symbol, NDArray))
                 # A cell's arrays last for one sequence.

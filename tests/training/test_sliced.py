@@ -570,13 +570,15 @@ def test_a_limit_that_an_untraceable_block_exceeds_names_the_cause():
         net(mx.nd.ones((200_000, 4), mx.cpu(1)))
 
 
-def test_a_block_may_write_into_its_argument(alike):
+@pytest.mark.parametrize("is_number", [False, True])
+def test_a_block_may_write_into_its_argument(alike, is_number):
     def code(F, layer, x, cache):
-        cache["hidden"] = layer(x)
-        return cache["hidden"] * 2
+        hidden = layer(x)
+        cache["hidden"] = cache["hidden"] + 1 if is_number else hidden
+        return hidden * 2
 
     def loop(run):
-        net, cache = run.block(Caching(code, dense())), {}
+        net, cache = run.block(Caching(code, dense())), {"hidden": 0}
         run.train(lambda x: net(x, cache) + cache["hidden"])
 
     class Caching(Net):
