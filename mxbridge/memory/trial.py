@@ -142,7 +142,7 @@ def try_out(
             if binding.static_bytes() > room:
                 return None
             _exercise(binding, inputs, is_train)
-            total = meter.peak() - before + gpu.PAGE * gpu.is_gpu(on)
+            total = meter.peak() - before + (gpu.PAGE + _tuning_bytes(layout)) * gpu.is_gpu(on)
             whole = meter.held()
             del binding
             private = whole - meter.held()
@@ -153,6 +153,17 @@ def try_out(
             return Reading(size, total - lasting, private, lasting, on_host)
 
     return measured(ctx, work)
+
+
+def _tuning_bytes(layout: Layout) -> int:
+    """To tune a Deconvolution, cuDNN briefly takes its arrays a second time, outside the pool."""
+    graph, sizes = layout.program.graph, [0]
+    for stage in layout.program.stages:
+        rows = layout.filled if stage.whole and layout.filled else layout.slices[0].rows
+        for number in (n for n in stage.nodes if graph.nodes[n].op == "Deconvolution"):
+            data, weight = map(graph.bytes_of, graph.nodes[number].inputs[:2])
+            sizes.append(weight + (data + graph.bytes_of((number, 0))) * rows // graph.rows)
+    return max(sizes)
 
 
 def _exercise(binding: Binding, inputs: Mapping[str, Held], is_train: bool) -> None:

@@ -102,6 +102,16 @@ def fit(name, rows, loss=(), kvstore="local", optimizer="adam", **options):
     return peak()
 
 
+def upsampling(limit):
+    """Its largest array comes from a Deconvolution, which is always tuned."""
+    net = nn.HybridSequential()
+    net.add(nn.Conv2D(16, 3, padding=1), nn.Conv2DTranspose(16, 4, 4), nn.GlobalAvgPool2D())
+    net.add(nn.Dense(10))
+    module = mxbridge.Module(classifier(net), context=gpus(), memory_limit=limit)
+    step(ready(module, 256, 3, 32, 32), batch(256, 3, 32, 32))
+    return peak()
+
+
 class Clipping(mx.optimizer.Optimizer):
     def create_state(self, index, weight):
         return weight.zeros_like()

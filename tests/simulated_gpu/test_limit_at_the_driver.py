@@ -34,6 +34,11 @@ def test_a_micro_batcher_does_too(simulate, name, rows, limit):
     assert limit / 2 <= peak <= limit
 
 
+@pytest.mark.parametrize("limit", [150, 250])
+def test_tuning_a_deconvolution_stays_within_the_limit(simulate, limit):
+    assert limit / 2 <= simulate(jobs.upsampling, limit << 20, settings={"count": 1}) <= limit
+
+
 def test_buckets_share_one_limit_and_have_slices_of_their_own(simulate):
     peak, sizes = simulate(jobs.buckets, 4096, memory_limit="80MiB", settings=TWO)
     assert 40 <= peak <= 80
