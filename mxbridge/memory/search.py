@@ -127,7 +127,7 @@ class Search:
         layout = self._lay_out(self._first)
         return all(self._fits(layout, d, self._account.room(d, True, True)) for d in self._busy)
 
-    def dynamic_bytes(self, records: bool) -> float:
+    def dynamic_bytes(self, records: bool, hybridized: bool) -> float:
         """What the whole share takes in Gluon, which allocates each array as it goes."""
         self.warm_up()
         layout, room = self._lay_out(self._first), self._account.room(0, fair=False)
@@ -135,7 +135,9 @@ class Search:
         if not self._fits(layout, 0, room):
             return math.inf
         reading = self.estimate(layout, 0)
-        return _DYNAMIC[records] * max(self._cost(reading, 0), reading.footprint * records)
+        size = _DYNAMIC[records] * max(self._cost(reading, 0), reading.footprint * records)
+        # Without a graph, the engine may allocate every array before it gets to free the first.
+        return max(size, reading.footprint * (not hybridized))
 
     def last_resort(self) -> tuple[Plan, Way]:
         """The way that needs least, if it fits: in the limit, or for "auto" in all that is free."""

@@ -111,13 +111,13 @@ class _BlockModel(GluonModel):
             with _LOCK:
                 try:
                     traced = Traced.of_block(block, args, undo=True)
-                    self._needs[kind, sizes] = self._measure(traced, block not in _SLICERS)
+                    self._needs[kind, sizes] = self._measure(block, traced)
                 except Untraceable:
                     self._needs[kind, sizes] = None
                     raise
         return self._needs[kind, sizes]
 
-    def _measure(self, traced: Traced, is_part: bool) -> Need:
+    def _measure(self, block: Block, traced: Traced) -> Need:
         account, records = self.account, autograd.is_recording()
         planner, form, inputs = self.prepare(traced, "add", _learning(traced), initialize=False)
         graph = form.graph
@@ -129,7 +129,8 @@ class _BlockModel(GluonModel):
         made = [entry for entry in graph.network.entries if graph.nodes[entry[0]].op != "null"]
         inner = sum(map(graph.bytes_of, made)) * form.rows // graph.rows - outputs
         # An operator and its activation, at most.
-        if is_part and len(made) <= 2 and inner <= outputs and len(account.devices) == 1:
+        is_layer = len(made) <= 2 and inner <= outputs
+        if is_layer and block not in _SLICERS and len(account.devices) == 1:
             return Need(outputs, inner, planner.layout(form, Way(False, None)).workspace, True)
         if len(account.devices) > 1 or planner.first_way(form) != (False, None):
             return Need(outputs, math.inf)
@@ -140,7 +141,7 @@ class _BlockModel(GluonModel):
             if not (account.is_busy or search.is_ample()):
                 account.clear()
             workspace = planner.layout(form, planner.first_way(form)).workspace
-            return Need(outputs, search.dynamic_bytes(records), workspace)
+            return Need(outputs, search.dynamic_bytes(records, has_graph(block)), workspace)
 
 
 class BlockSlicer:

@@ -606,6 +606,16 @@ def test_an_unused_output_that_would_make_the_gradient_nan_is_refused(alike, det
             alike(loop)
 
 
+@both_forms
+def test_only_a_graph_is_trusted_to_free_its_arrays_in_prediction(steps, hybrid):
+    """The layers' outputs come to 40 MiB, of which a graph holds two at a time."""
+    net = stack(*(nn.Dense(64) for _ in range(40)))
+    net.initialize(ctx=mx.cpu(1))
+    net.hybridize(hybrid)
+    mxbridge.sliced(net, memory_limit="31M")(mx.nd.ones((4096, 64), mx.cpu(1)))
+    assert bool(steps) != hybrid
+
+
 def test_an_input_may_be_refilled_before_the_backward_pass(alike):
     def loop(run):
         net, buffer = run.block(stack(nn.HybridLambda(lambda F, x: x / 2), dense())), run.data(9, 4)
