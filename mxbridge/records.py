@@ -26,7 +26,8 @@ _FORMAT = re.compile(
     re.DOTALL,
 ).match
 _HIDDEN = (".", "__MACOSX")
-_say = functools.partial(tqdm.write, file=sys.stderr)  # Prints above the progress bar.
+# Prints above the progress bar. An interrupt inside tqdm's lock would turn into another error.
+_say = functools.partial(tqdm.write, file=sys.stderr, nolock=True)
 
 
 def info(files: list[Path]) -> int:
