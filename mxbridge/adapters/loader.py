@@ -58,7 +58,9 @@ class DataIterLoader(Adapter, DataLoader):
         prefetch: int = 0,
         progress: bool = False,
     ) -> None:
-        self._stream = Stream(data_iter, AdapterOptions(locals(), None))
+        options = AdapterOptions(locals(), None)
+        self._stream = Stream(data_iter, options)
+        self._shares = functools.lru_cache(16)(functools.partial(fair_shares, loads=options.loads))
         self._as_dict, self._one_context = as_dict, isinstance(ctx, Context)
         #: The shares of the last two batches, which the devices may have yet to work on.
         self._in_flight: deque[list[NDArray]] = deque()
@@ -95,7 +97,7 @@ class DataIterLoader(Adapter, DataLoader):
         for array in self._in_flight.popleft() if len(self._in_flight) == 2 else ():
             host.wait_until_unused(array)
         options, axes = self._stream.options, self._stream.pipeline.fields.axes
-        shares = fair_shares(batch.rows, options.loads)
+        shares = self._shares(batch.rows)
         fields = zip(batch.names, batch.arrays, axes)
         sent = [send(*field, shares, options.devices, owned=True) for field in fields]
         self._in_flight.append([a for field in sent for a in field if isinstance(a, NDArray)])

@@ -147,8 +147,10 @@ class Network:
 
     def edited(self, edits: Mapping[int, Node]) -> Network:
         """With nodes replaced by others that read the same, so that all keep their numbers."""
+        if not edits:
+            return self
         nodes = [edits.get(number, node) for number, node in enumerate(self.nodes)]
-        return Network(self.symbol_of(nodes, self.outputs)) if edits else self
+        return Network(self.symbol_of(nodes, self.outputs))
 
     def infer(self, given: Mapping[str, Shape]) -> dict[Entry, Shape]:
         """The shape of each of ``entries``, or an MXNetError if the nodes can't take these."""

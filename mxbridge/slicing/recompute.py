@@ -17,7 +17,7 @@ import mxnet.runtime
 import numpy as np
 
 from .mkldnn import with_plain_layouts
-from .network import RECOMPUTED, Entry, Network, Node, Shape
+from .network import RECOMPUTED, Entry, Network, Node
 from .operators import TABLE
 
 # The gradients of these don't read their inputs. An omission costs memory, never correctness.
@@ -37,10 +37,8 @@ def recompute(symbol: mx.sym.Symbol, **shapes: Sequence[int]) -> mx.sym.Symbol:
     :param symbol: The network. It is left untouched.
     :param shapes: The shapes of its inputs by name, as for ``symbol.infer_shape``.
     """
-    given = {name: tuple(shape) for name, shape in shapes.items()}
-    _check_shapes(Network(symbol), given)
     # cuDNN's BatchNorm would move its statistics in both runs. MXNet's own kernel moves them once.
-    marked = mark(with_plain_layouts(symbol), given, cudnn_off=True)
+    marked = mark(with_plain_layouts(symbol), shapes, cudnn_off=True)
     if os.environ.get("MXNET_USE_FUSION") != "0" and mx.runtime.Features().is_enabled("CUDA"):
         warnings.warn(
             "On a GPU, MXNet's operator fusion fails to bind most recomputed symbols. "
@@ -52,11 +50,11 @@ def recompute(symbol: mx.sym.Symbol, **shapes: Sequence[int]) -> mx.sym.Symbol:
 
 
 def mark(
-    symbol: mx.sym.Symbol, given: Mapping[str, Shape], cudnn_off: bool = False
+    symbol: mx.sym.Symbol, shapes: Mapping[str, Sequence[int]], cudnn_off: bool = False
 ) -> mx.sym.Symbol:
     """The symbol with the nodes to recompute marked for MXNet's executor."""
     network, nodes = Network(symbol), []
-    for node, dropped in zip(network.nodes, _choose_dropped(network, given)):
+    for node, dropped in zip(network.nodes, _choose_dropped(network, _sizes(network, shapes))):
         node = node._replace(attrs={k: v for k, v in node.attrs.items() if k != RECOMPUTED})
         if dropped and _repeatable(node, network):
             node = node.with_attributes(**{RECOMPUTED: True})
@@ -67,30 +65,33 @@ def mark(
     return network.symbol_of(nodes, network.outputs)
 
 
-def _check_shapes(network: Network, given: Mapping[str, Shape]) -> None:
+def _sizes(network: Network, given: Mapping[str, Sequence[int]]) -> np.ndarray:
+    """How many numbers each node computes."""
     if strangers := sorted(set(given) - set(network.variables)):
         raise ValueError(
             f"recompute got shapes for {strangers}, which the symbol doesn't take. "
             f"Name its inputs, which are among {_first_few(network.arguments)}."
         )
-    shapes = network.infer(given)
+    shapes = network.infer({name: tuple(shape) for name, shape in given.items()})
     if unknown := [n for n in network.arguments if not min(shapes[network.variables[n], 0] or [0])]:
         raise ValueError(
             f"recompute needs every input's shape, and can't infer {_first_few(unknown)}. "
             f"Pass them by name: recompute(symbol, {unknown[0]}=(...))."
         )
+    sizes = np.zeros(len(network.nodes))
+    for (number, _), shape in shapes.items():
+        sizes[number] += math.prod(shape) * (network.nodes[number].op != "null")
+    return sizes
 
 
 def _first_few(names: list[str]) -> str:
     return str(names[:6]) + (f" and {len(names) - 6} more" if names[6:] else "")
 
 
-def _choose_dropped(network: Network, given: Mapping[str, Shape]) -> np.ndarray:
+def _choose_dropped(network: Network, sizes: np.ndarray) -> np.ndarray:
     """Which nodes to recompute: those read only within their own segment."""
     nodes = network.nodes
-    sizes, last_reader = np.zeros(len(nodes)), np.arange(len(nodes))
-    for (number, _), shape in network.infer(given).items():
-        sizes[number] += math.prod(shape) * (nodes[number].op != "null")
+    last_reader = np.arange(len(nodes))
     # `held` is what a node adds to its segment in the backward pass, `price` what keeping it costs.
     held, price = np.zeros_like(sizes), sizes.copy()
     for number, node in enumerate(nodes):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, Hashable, Iterable, Iterator, Sequence
 
 from mxnet import nd
@@ -53,8 +52,7 @@ class DataIterSource(Source):
     def _batches(self, resets: bool = True) -> Iterator[Batch]:
         if resets and self.early is None and not inspection.at_start(self._iterator):
             self._reset()
-        held = inspection.held_by(self._iterator)
-        cursor_of = functools.partial(inspection.cursor_of, inherited=True)
+        held, cursor_of = inspection.held_by(self._iterator), inspection.inherited_cursor
         # An iterator that the class holds counts only once its cursor has moved.
         inner = [each for each in held[1:] if cursor_of(each) is not None]
         self._note(each for each in held if each is held[0] or cursor_of(each) is None)

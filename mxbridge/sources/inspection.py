@@ -143,10 +143,16 @@ def shuffles(iterator: Any) -> bool:
     return bool(asked) or isinstance(iterator, BucketSentenceIter)
 
 
-def cursor_of(iterator: Any, inherited: bool = False) -> int | None:
+def cursor_of(iterator: Any) -> int | None:
     """Where one of MXNet's Python iterators stands, which shows any other reader."""
-    kinds = type(iterator).__mro__[: None if inherited else 1]
-    return next((getattr(iterator, _CURSORS[k], None) for k in kinds if k in _CURSORS), None)
+    name = _CURSORS.get(type(iterator))
+    return getattr(iterator, name) if name else None
+
+
+def inherited_cursor(iterator: Any) -> int | None:
+    """The same for a subclass too, whose own code may move the cursor or never use it."""
+    names = (_CURSORS[kind] for kind in type(iterator).__mro__ if kind in _CURSORS)
+    return next((getattr(iterator, name, None) for name in names), None)
 
 
 def rows_in(iterator: Any) -> int | None:

@@ -11,12 +11,11 @@ from mxnet import autograd
 from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
 
+from ..batch.arrays import DENSE
 from ..memory.ledger import Account
 from ..memory.updates import Weight
 from ..slicing import gpu
 from .traced import Traced, arrays_in, arrays_of
-
-DENSE = NDArray, mx.np.ndarray
 
 
 class Need(NamedTuple):

@@ -27,13 +27,14 @@ from mxnet.gluon import Block, HybridBlock, nn, rnn
 from mxnet.ndarray import NDArray
 
 from ..batch import host
+from ..batch.arrays import DENSE
 from ..batch.placing import for_gluon
 from ..memory.planner import LOG, Options
 from ..memory.search import Search, Way
 from ..slicing.gradients import Gradients
 from ..sources.inspection import shadowed
 from . import plain
-from .loop_account import DENSE, LoopAccount, Need
+from .loop_account import LoopAccount, Need
 from .traced import (
     TRACING,
     GluonModel,
@@ -277,15 +278,18 @@ class StagedCall(autograd.Function):
 
     def _check_unused_outputs(self) -> None:
         """Autograd leaves their operators out, where a graph may multiply zero by infinity."""
-        sizes = [np.abs(host.view(head)).max() for head in self._heads if len(self._heads) > 1]
-        types = self._step.layout.program.graph.types.values()
-        if 0 in sizes and np.isfinite(sizes).all() and np.dtype("float16") not in types:
-            sums = [array.grad.as_nd_ndarray().sum() for array, _ in self.trained]
-            if any(np.isnan(each.asscalar()) for each in sums):
-                raise ValueError(
-                    "A gradient is NaN, and the loss doesn't use one of the block's outputs. If "
-                    "that output takes a root or a logarithm of 0, detach() it in the block."
-                )
+        if len(self._heads) == 1:
+            return
+        heads, graph = list(map(host.view, self._heads)), self._step.layout.program.graph
+        if all(head.any() for head in heads) or np.dtype("float16") in graph.types.values():
+            return
+        sums = [array.grad.as_nd_ndarray().sum() for array, _ in self.trained]
+        is_nan = any(np.isnan(each.asscalar()) for each in sums)
+        if is_nan and all(np.isfinite(head).all() for head in heads):
+            raise ValueError(
+                "A gradient is NaN, and the loss doesn't use one of the block's outputs. If "
+                "that output takes a root or a logarithm of 0, detach() it in the block."
+            )
 
 
 class _Scope(threading.local):
