@@ -500,8 +500,8 @@ class _SlabCache:
         self._slots = {c: np.full(-(-c.shape[0] // c.slab), -1) for c in field if c.slab}
         self._count = min(slots, sum(map(len, self._slots.values())))
         self._pool = np.empty((self._count * self._rows, *field[0].shape[1:]), field[0].dtype)
-        # New slabs take the slots in turn, and so replace the oldest.
-        self._turns = itertools.cycle(range(self._count))
+        #: When each slot was last read. New slabs take the slots that have been idle longest.
+        self._used, self._clock = np.zeros(self._count, np.int64), itertools.count(1)
         self._owners: dict[int, tuple[_Column, int]] = {}
         self._lock = threading.Lock()
 
@@ -528,11 +528,13 @@ class _SlabCache:
             # Copy the cached rows first, since loading other slabs may evict theirs.
             if len(missing) < len(rows):
                 self._pool.take(slots * self._rows + within, 0, out, "clip")
+                self._used[slots[slots >= 0]] = next(self._clock)
             wanted = [missing[places] for places in _groups(numbers[missing])]
             # In waves, so that no two loads at a time share a slot.
             for start in range(0, len(wanted), self._count):
                 wave = wanted[start : start + self._count]
-                turns = itertools.islice(self._turns, len(wave))
+                turns = self._used.argpartition(len(wave) - 1)[: len(wave)].tolist()
+                self._used[turns] = next(self._clock)
                 # No thread starts after the main one has ended.
                 if column.inflatable and len(wave) > 1 and threading.main_thread().is_alive():
                     with ThreadPoolExecutor(_THREADS) as threads:

@@ -67,6 +67,16 @@ def test_a_block_shuffle_decompresses_each_chunk_once(path, reads, batch_size):
     assert ROWS <= sum(reads) <= (ROWS if batch_size < 1024 else 1.2 * ROWS)
 
 
+@pytest.mark.parametrize("batch_size", [7, 300])
+def test_chunks_left_from_the_last_epoch_serve_the_next(path, reads, batch_size):
+    # Half of the first buffer, or a quarter of the file, is in the cache when an epoch starts.
+    dataset = HDF5Dataset(path, "x", cache_bytes=X.nbytes // 2)
+    for epoch in range(4):
+        reads.clear()
+        assert not hints(dataset, blocks(dataset, batch_size).batches(epoch))
+        assert sum(reads) <= (0.85 if epoch else 1) * ROWS
+
+
 def test_blocks_that_straddle_chunks_still_fit_the_cache(tmp_path, reads):
     paths = [write(tmp_path / "a.h5", X[:1000]), write(tmp_path / "b.h5", X[1000:])]
     dataset = HDF5Dataset(paths, "x", cache_bytes=CACHE)
