@@ -273,9 +273,9 @@ class RecordPart:
 
     def read(self, row: int) -> bytes:
         """A row's record, checked to end where its frames say."""
-        room = self.rooms[row]
-        if 8 <= room <= _ONE_READ:  # The usual record is one frame that fills its room exactly.
-            data = self._read(row, self.offsets.item(row), room)
+        room, start, descriptor = self.rooms[row], self.offsets.item(row), self.file.fileno()
+        # The usual record is one frame that fills its room exactly.
+        if 8 <= room <= _ONE_READ and len(data := os.pread(descriptor, room, start)) == room:
             magic, length = _HEAD(data)
             if magic == _MAGIC and length <= room - 8 and data[8 + length :] == _ZEROS[length & 3]:
                 return data[8 : 8 + length]
@@ -457,10 +457,10 @@ def _absolute(path: FilePath) -> str:
 
 
 def _rooms(offsets: np.ndarray, ends: np.ndarray) -> array.array[int]:
-    rooms = array.array("I", [0]) * len(offsets)
+    rooms, block = array.array("I", [0]) * len(offsets), max(1 << 16, len(offsets) // 32)
     # In blocks, to need no further array of the index's length. Sorted rows are found faster.
-    for start in range(0, len(offsets), 1 << 16):
-        rows = start + offsets[start : start + (1 << 16)].argsort()
+    for start in range(0, len(offsets), block):
+        rows = start + offsets[start : start + block].argsort()
         found = ends[ends.searchsorted(offsets[rows], "right")] - offsets[rows]
         np.asarray(rooms)[rows] = np.minimum(found, 2**32 - 1)
     return rooms
