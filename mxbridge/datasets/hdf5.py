@@ -529,7 +529,7 @@ class _SlabCache:
             if len(missing) < len(rows):
                 self._pool.take(slots * self._rows + within, 0, out, "clip")
                 self._used[slots[slots >= 0]] = next(self._clock)
-            wanted = [missing[places] for places in _groups(numbers[missing])]
+            wanted = [missing[each] for each in _groups(numbers[missing])] if len(missing) else []
             # In waves, so that no two loads at a time share a slot.
             for start in range(0, len(wanted), self._count):
                 wave = wanted[start : start + self._count]
