@@ -52,15 +52,15 @@ class DataIterSource(Source):
     def _batches(self, resets: bool = True) -> Iterator[Batch]:
         if resets and self.early is None and not inspection.at_start(self._iterator):
             self._reset()
-        held, cursor_of = inspection.held_by(self._iterator), inspection.inherited_cursor
+        held, cursor = inspection.held_by(self._iterator), inspection.inherited_cursor
         # An iterator that the class holds counts only once its cursor has moved.
-        inner = [each for each in held[1:] if cursor_of(each) is not None]
-        self._note(each for each in held if each is held[0] or cursor_of(each) is None)
-        cursors, given = list(map(cursor_of, inner)), [0] * len(inner)
+        inner = [each for each in held[1:] if cursor(each) is not None]
+        self._note(each for each in held if each is held[0] or cursor(each) is None)
+        cursors, given = list(map(cursor, inner)), [0] * len(inner)
         moved: list[int] = []
         ahead: list[DataBatch | None] = []
         while (item := ahead.pop() if ahead else self._next()) is not None:
-            before, cursors = cursors, list(map(cursor_of, inner))
+            before, cursors = cursors, list(map(cursor, inner))
             moved = [n for n in range(len(inner)) if cursors[n] != before[n]] or moved
             self._note(inner[n] for n in moved)
             batch = self._records.read(item, trim=not self._rolls_over, copy=not self._is_stock)
